@@ -73,7 +73,7 @@ def stepper(model: Any, optimizer: Any, clips: bool) -> Step:
 
 def with_offload(options: Any, scratch: str) -> tuple[Step, Any]:
     from offload.api import start
-    from offload.cli.finetuning import open_for_training
+    from offload.cli.training_request import open_for_training
     from offload.config import Options
     from offload.loading.planning import Purpose, Workload, plan_load
 

@@ -1,96 +1,52 @@
 """A run of `offload finetune`, from its checks to its result."""
 
+import json
 import math
 import os
-import shlex
-import signal
 from contextlib import closing, nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import torch
-from typer import Exit
 
 from offload import api
-from offload.base.errors import OffloadError, UsageError
-from offload.cli import flags
-from offload.cli.groups import open_model
+from offload.base.errors import OffloadError
 from offload.cli.launching import own_share, require_same_run, take_own_gpu
 from offload.cli.output import note, peak_memory, without_notes
-from offload.cli.progress import Progress
 from offload.cli.signals import noting_signals
-from offload.cli.training_data import DataRequest, TrainingData, read_data
-from offload.config import Effect, Options
+from offload.cli.training_data import TrainingData, read_data
+from offload.cli.training_request import Request, open_for_training
+from offload.cli.training_steps import run_steps, score_reference
+from offload.config import Options
 from offload.engine.runtime import runtime_of
 from offload.loading.architecture import parse_dtype
 from offload.loading.inspection import Inspection
-from offload.loading.planning import Purpose, Workload, plan_load
-from offload.machine.description import Machine
+from offload.loading.loader import load_model
+from offload.loading.planning import LoadPlan, Purpose, Workload, plan_load
 from offload.machine.system import peak_process_bytes
-from offload.training.adapters import require_peft
-from offload.training.checkpoint.checkpoints import Checkpoints
 from offload.training.checkpoint.file import checksum
-from offload.training.data.corpus import Corpus
-from offload.training.loop import Diverged, Loop, Stopped
-from offload.training.methods import Method, apply_method
-from offload.training.optimizers.choice import Choice
+from offload.training.loop import Loop
+from offload.training.methods import apply_method
 from offload.training.output import Output, Unwritten
-from offload.training.plan import TrainingPlan, plan_training, saved_dtype
+from offload.training.plan import plan_training, saved_dtype
 from offload.training.ranks import Ranks
 from offload.training.result import Result, has_result, is_saved_in
+from offload.training.runner import TrainingRunner, allow_training
+from offload.training.steps.dpo import Dpo
+from offload.training.steps.dpo_reference import Reference, groups_of_run
 from offload.training.steps.objectives import TokenMean
 from offload.training.steps.schedule import Schedule
-from offload.training.watch import DriveWatch
-
-# A resumed run may change these load options. A finished one saves again in another --dtype.
-_FREE_ON_RESUMING = ("dtype", "trust_remote_code")
-
-
-@dataclass(frozen=True)
-class Request:
-    """The flags of `offload finetune`, other than those of loading."""
-
-    model: str
-    data: DataRequest
-    output: Path
-    method: Method
-    optimizer: Choice
-    training: flags.TrainingFlags
-
-    @property
-    def lr(self) -> float:
-        return self.training.lr or self.method.learning_rate
-
-
-def open_for_training(
-    model: str,
-    loading: Options,
-    method: Method,
-    optimizer: Choice | None = None,
-    machine: Machine | None = None,
-) -> Inspection:
-    """Inspects a model as the method needs it, and imports what the plan must count."""
-    if optimizer:
-        optimizer.prepare()
-    if method.name != "full":
-        require_peft()
-    inspection = open_model(model, replace(loading, train=method.name == "full"), machine)
-    inspection.require_text_model()
-    if inspection.config.is_encoder_decoder:
-        raise UsageError(f"{model} has an encoder. Train it in Python, with offload.load.")
-    if method.name == "qlora" and not (inspection.quant_types or loading.quantize):
-        return open_model(model, replace(loading, quantize="nf4"), machine)
-    return inspection
+from offload.training.tensorboard import require_tensorboard
 
 
 def run_finetuning(request: Request, loading: Options) -> dict[str, Any] | None:
     """Trains and saves a model. The first rank returns a summary, and the others None."""
-    ranks, folder, resumes = Ranks.of_launcher(), request.output, request.training.resume
+    ranks, folder, resumes = Ranks.of_launcher(), request.output, request.run.resume
     try:
         with (
-            ranks.joined(request.training.rank_timeout, take_own_gpu(ranks, loading)),
+            ranks.joined(request.run.rank_timeout, take_own_gpu(ranks, loading)),
             closing(Output(folder, resumes) if ranks.is_first else Unwritten(folder)) as output,
             nullcontext() if ranks.is_first else without_notes(),
         ):
@@ -102,26 +58,25 @@ def run_finetuning(request: Request, loading: Options) -> dict[str, Any] | None:
 
 
 def _run(request: Request, loading: Options, output: Output, ranks: Ranks) -> dict[str, Any] | None:
-    asked = request.training
+    asked = request.run
     checksum(b"")  # every run ends with a checkpoint, so what that needs must be installed
+    if asked.tensorboard:
+        require_tensorboard()
     # A resumed run keeps what its rounding depends on, and the date that its chats mention.
     earlier = output.record.get("arithmetic", {})
     if earlier and earlier.get("ranks", 1) == ranks.count and not loading.threads:
         loading = replace(loading, threads=min(earlier["threads"], os.cpu_count() or 1))
     loading = own_share(ranks, loading)
     inspection = open_for_training(request.model, loading, request.method, request.optimizer)
+    method = replace(request.method, stored=inspection.adapter)
     own_start = earlier.get("started", datetime.now().isoformat())
     started = datetime.fromisoformat(ranks.gather(own_start)[0])
     resumed = output.record.get("settings", {}).get("data", [None])[0]
     data = read_data(request.data, inspection, started, resumed)
     first_ranks = earlier.get("first_ranks", 1 if earlier else ranks.count)
-    per_step = asked.batch_size * asked.accumulate * first_ranks
-    steps = asked.steps or math.ceil((asked.epochs or 1) * -(-len(data.examples) // per_step))
-    schedule = Schedule(
-        steps, asked.batch_size, per_step, request.lr, asked.weight_decay, asked.seed
-    )
-    settings = _settings(request, loading, inspection, data.corpus)
-    output.check_settings(settings, _changing_flags(loading), steps)
+    schedule = _schedule_of(request, len(data.examples), first_ranks)
+    steps, settings = schedule.steps, request.settings(loading, inspection, data.corpus)
+    output.check_settings(settings, request.optional_settings(loading, inspection), steps)
     others = {"--steps": steps, "--save-every": asked.save_every}
     require_same_run(ranks, settings | others | {"--eval-data": data.held_out[0].fingerprint})
     if output.finished_steps == steps and _has_result_as_asked(request, loading):
@@ -130,23 +85,20 @@ def _run(request: Request, loading: Options, output: Output, ranks: Ranks) -> di
     length = max(data.corpus.longest, data.held_out[0].longest)
     dtype = getattr(torch, earlier["dtype"]) if earlier else None
     load_plan = plan_load(inspection, Purpose.LOAD, Workload(dtype=dtype, has_gradients=True))
-    batch = asked.batch_size, length, schedule.passes(ranks)
-    plan = plan_training(load_plan, request.method, *batch, request.optimizer, ranks)
+    batch = method.sequences * schedule.batch_size, length, schedule.passes(ranks)
+    plan = plan_training(load_plan, method, *batch, request.optimizer, ranks)
     plan = replace(plan, steps=steps, saves=math.ceil(steps / asked.save_every))
     note(plan)
     if earlier and earlier.get("ranks", 1) != ranks.count:
-        note(f"A step keeps its {per_step} examples, now divided among {ranks.count} ranks.")
+        note(
+            f"A step keeps its {schedule.examples} examples, now divided among {ranks.count} ranks."
+        )
     output.check_space(plan, inspection.parsed.scratch, asked.keep_checkpoints, ranks.local_count)
-    base = api.start(load_plan)
+    base = _load(load_plan)
     try:
         torch.manual_seed(asked.seed)
-        model = apply_method(base, request.method, runtime_of(base).settings.trainable)
-        end_tokens = data.corpus.end_tokens
-        source = Path(request.data.data).expanduser()
-        files = [source, *source.rglob("*")]
-        result = Result(
-            model, inspection, inspection.tokenizer, end_tokens, saved_dtype(inspection), files
-        )
+        model = apply_method(base, method, runtime_of(base).settings.trainable, reads_stored=True)
+        result = _result_of(model, inspection, data)
         arithmetic = {
             "dtype": plan.dtype,
             "threads": torch.get_num_threads(),
@@ -161,10 +113,15 @@ def _run(request: Request, loading: Options, output: Output, ranks: Ranks) -> di
         if not ranks.is_first:
             output.begin(settings, arithmetic)
         with noting_signals() as signals:
+            reference = _reference_of(request, data, output, settings, plan.dtype, ranks)
+            objective = Dpo(request.beta, reference.tables) if reference else TokenMean()
             loop = Loop(
-                model, base, schedule, TokenMean(), lambda: bool(signals), request.optimizer, ranks
+                model, base, schedule, objective, lambda: bool(signals), request.optimizer, ranks
             )
-            _train(request, loop, result, data, output, plan, signals)
+            groups = groups_of_run(schedule, (data.corpus, data.examples), data.held_out)
+            if reference and (missing := reference.missing(groups)):
+                score_reference(reference, missing, model, loop, output, signals)
+            run_steps(asked, loop, result, data, output, plan, signals)
             if not ranks.is_first:
                 return None
             result.save(output.folder)
@@ -174,140 +131,52 @@ def _run(request: Request, loading: Options, output: Output, ranks: Ranks) -> di
     peak = peak_process_bytes()
     if not output.plot():
         note("For a plot of the loss, install matplotlib.")
-    command = _command_to_try(request, loading)
+    command = request.command_to_try(loading)
     note(f"Done. {peak_memory(peak, api.stats(base))} Try it: {command}")
     return _summary(output, steps) | {"peak_rss_bytes": peak, "plan": asdict(plan)}
+
+
+def _schedule_of(request: Request, examples: int, ranks: int) -> Schedule:
+    """`ranks` is the number that the run began with, which sets the size of a step for good."""
+    step, controls, run = request.step, request.controls, request.run
+    per_step = step.batch_size * step.accumulate * ranks
+    steps = step.steps or math.ceil((run.epochs or 1) * -(-examples // per_step))
+    rates = request.lr, controls.weight_decay
+    return Schedule(steps, step.batch_size, per_step, *rates, run.seed, controls.curve())
+
+
+def _load(load_plan: LoadPlan) -> Any:
+    """Loads the base alone. `api.start` would give it a stored adapter that is frozen."""
+    model = load_model(load_plan, TrainingRunner)
+    allow_training(model)
+    return model
+
+
+def _result_of(model: Any, inspection: Inspection, data: TrainingData) -> Result:
+    source = Path(data.corpus.source).expanduser()
+    ends, files = data.corpus.end_tokens, [source, *source.rglob("*")]
+    return Result(model, inspection, inspection.tokenizer, ends, saved_dtype(inspection), files)
+
+
+def _reference_of(
+    request: Request,
+    data: TrainingData,
+    output: Output,
+    settings: dict[str, Any],
+    dtype: str,
+    ranks: Ranks,
+) -> Reference | None:
+    """Returns DPO's reference, with what an earlier run of these settings has stored."""
+    if not request.method.is_dpo:
+        return None
+    run = json.dumps(settings | {"dtype": dtype}, sort_keys=True)
+    return Reference([data.corpus, data.held_out[0]], output.folder, run, ranks)
 
 
 def _has_result_as_asked(request: Request, loading: Options) -> bool:
     """Whether the result is saved, in the dtype asked for. If not, a finished run saves again."""
     dtype = parse_dtype(loading.dtype) if request.method.name == "full" else None
     return has_result(request.output) and (dtype is None or is_saved_in(request.output, dtype))
-
-
-def _settings(
-    request: Request, loading: Options, inspection: Inspection, corpus: Corpus
-) -> dict[str, Any]:
-    """Returns the settings that a resumed run must share."""
-    asked = request.training
-    return {
-        "model": inspection.checkpoint.fingerprint(),
-        "--method": request.method.name,
-        "--lora-rank": request.method.rank,
-        "--optimizer": request.optimizer.name,
-        "--optimizer-rank": request.optimizer.is_projected and request.optimizer.rank,
-        "--batch-size": asked.batch_size,
-        "--accumulate": asked.accumulate,
-        "--lr": request.lr,
-        "--weight-decay": asked.weight_decay,
-        **_changing_flags(loading),
-        "--seq-len": asked.seq_len,
-        "--seed": asked.seed,
-        "data": [corpus.fingerprint, bool(asked.eval_data)],
-    }
-
-
-def _changing_flags(loading: Options) -> dict[str, Any]:
-    """Returns the options of loading that were given and that change what a run learns."""
-    changing = loading.given(Effect.CHANGED)
-    return {flags.name_of(k): v for k, v in changing.items() if k not in _FREE_ON_RESUMING}
-
-
-def _train(
-    request: Request,
-    loop: Loop,
-    result: Result,
-    data: TrainingData,
-    output: Output,
-    plan: TrainingPlan,
-    signals: list[int],
-) -> None:
-    """Runs the steps. It ends with a checkpoint of the last, and the model as it is to be saved."""
-    checkpoints = Checkpoints(
-        output.checkpoints, result.model, loop.optimizer, keep=request.training.keep_checkpoints
-    )
-    steps = plan.steps or 0
-    saved = done = _resume(checkpoints, result, output)
-    if done > steps:
-        raise UsageError(f"The run in {output.folder} is already at step {done}, past {steps}.")
-    output.forget_metrics_after(done or -1)
-    progress = Progress(done, steps, not isinstance(output, Unwritten))
-    watch = DriveWatch(plan, result.model)
-
-    def evaluate() -> None:
-        if len(data.held_out[1]):
-            loss = loop.evaluate(*data.held_out)["loss"]
-            output.log(step=done, held_out_loss=loss)
-            progress.say(f"Held-out loss after {done} steps: {loss:.4f}")
-            if not math.isfinite(loss):
-                raise Diverged(f"The held-out loss is {loss}")
-
-    try:
-        if not done:
-            evaluate()
-        for report in loop.run(data.corpus, data.examples, done):
-            done = report.step
-            row = asdict(report)
-            output.log(**row.pop("metrics"), **row)
-            progress.show(report)
-            if correction := watch.correction(report.seconds):
-                progress.say(correction)
-            if done % request.training.save_every == 0 and math.isfinite(report.grad_norm):
-                saved = done
-                checkpoints.save(done)
-                if done < steps:
-                    evaluate()
-        if done != saved:
-            saved = done
-            checkpoints.save(done)
-        checkpoints.wait()
-        result.become_as_saved()
-        evaluate()
-    except Stopped:
-        loop.optimizer.zero_grad()
-        progress.say(f"Saving step {done}. A second Ctrl-C leaves at once.")
-        if done != saved:
-            checkpoints.save(done)
-        checkpoints.wait()
-        progress.say("Stopped. The same command with --resume goes on.")
-        raise Exit(128 + next(iter(signals), signal.SIGTERM)) from None
-    except Diverged as error:
-        if saved == steps:
-            output.discard_checkpoint(steps)
-        raise OffloadError(f"{error}. Start again, with a lower --lr.") from None
-    except OffloadError as error:
-        if latest := output.latest_checkpoint():
-            raise OffloadError(f"{error} With --resume, the run goes on from {latest}.") from error
-        raise
-    finally:
-        progress.bar.close()
-
-
-def _resume(checkpoints: Checkpoints, result: Result, output: Output) -> int:
-    """Brings the model to the latest step of an earlier run, if there was one, and returns it."""
-    if output.latest_checkpoint() and (progress := checkpoints.resume()):
-        note(f"Resuming after step {progress['step']}.")
-        return progress["step"]
-    if step := output.finished_steps:
-        note(f"Resuming after step {step} from the saved result, with a new optimizer state.")
-        result.restore(output.folder)
-    return step
-
-
-def _command_to_try(request: Request, loading: Options) -> str:
-    """Returns a command that runs the result. An adapter records its base's quantization."""
-    folder = str(request.output)
-    words = [f"./{folder}" if folder.startswith("-") else folder]
-    if request.method.name != "full":
-        words = [request.model, "--adapter", *words]
-        for name in ("revision", "config"):
-            if value := getattr(loading, name):
-                words += [f"--{name}", value]
-    if variables := request.data.chat.chat_template_kwargs:
-        words += ["--chat-template-kwargs", variables]
-    if loading.trust_remote_code:
-        words.append("--trust-remote-code")
-    return shlex.join(["offload", "run", *words])
 
 
 def _summary(output: Output, steps: int) -> dict[str, Any]:
@@ -320,5 +189,6 @@ def _summary(output: Output, steps: int) -> dict[str, Any]:
         "steps": steps,
         "loss": last.get("loss"),
         "held_out_loss": last.get("held_out_loss"),
+        **{name: value for name, value in last.items() if "reward" in name},
         "tokens_per_second": tokens / seconds if seconds else None,
     }

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -49,20 +48,6 @@ CxlNodes = Annotated[str | None, of_option("cxl_nodes")]
 Device = Annotated[str, of_option("device")]
 Threads = Annotated[int | None, of_option("threads")]
 
-Method = Annotated[str, training(metavar="NAME", help="full, lora or qlora.")]
-Optimizer = Annotated[
-    str,
-    training(
-        metavar="NAME", help="adamw; with less state adamw8bit, galore or apollo; with none, zo."
-    ),
-]
-OptimizerRank = Annotated[int, training(min=1, max=4096, help="For galore and apollo.")]
-Steps = Annotated[int | None, training(min=1, max=2**31, help="Updates of the weights.")]
-BatchSize = Annotated[int, training(min=1, help="Sequences in a pass.")]
-Accumulate = Annotated[int, training(min=1, help="Passes in a step.")]
-SeqLen = Annotated[int, training(min=2, help="The most tokens of an example.")]
-LoraRank = Annotated[int, training(min=1, max=4096, help="For lora and qlora.")]
-
 Encoding = Annotated[
     str | None,
     Option(metavar="NAME", help="Of text that is not Unicode, such as cp1252 or shift_jis."),
@@ -80,41 +65,6 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
 Verbose = Annotated[
     bool, Option("--verbose", "-v", help="Say more, and show a traceback with an error.")
 ]
-
-
-@dataclass(frozen=True)
-class TrainingFlags:
-    """The flags that set the schedule and the checkpoints of a fine-tuning run."""
-
-    steps: Steps = None
-    epochs: Annotated[float | None, training(help="Instead of --steps. By default, 1.")] = None
-    batch_size: BatchSize = 4
-    accumulate: Accumulate = 1
-    seq_len: SeqLen = 512
-    lr: Annotated[
-        float | None, training(help="The highest rate. By default 2e-5, or 2e-4 for adapters.")
-    ] = None
-    weight_decay: Annotated[float, training(min=0, help="Of matrices.")] = 0.0
-    lora_rank: LoraRank = 16
-    optimizer_rank: OptimizerRank = 32
-    seed: Annotated[int, training(min=0, max=2**31 - 1, help="For the order and dropout.")] = 0
-    eval_data: Annotated[
-        str | None, training(metavar="FILE", help="By default, 5% of --data is held out.")
-    ] = None
-    save_every: Annotated[int, training(min=1, help="Steps between checkpoints.")] = 100
-    keep_checkpoints: Annotated[int, training(min=1, help="The latest this many stay.")] = 2
-    resume: Annotated[
-        bool, training("--resume", help="Go on from the latest checkpoint, if there is one.")
-    ] = False
-    rank_timeout: Annotated[
-        int,
-        training(
-            min=1,
-            max=10**6,
-            metavar="SECONDS",
-            help="Under torchrun: how long a rank waits for another.",
-        ),
-    ] = 900
 
 
 def check_size(size: str | None, flag: str) -> None:

@@ -16,6 +16,7 @@ from offload.cli.groups import ModelFlags, open_model, with_groups
 from offload.cli.output import emit, emit_json, note, printable
 from offload.cli.run import start_conversation
 from offload.cli.starting import quick_start
+from offload.cli.training_flags import ControlFlags, StepFlags, read_method, read_optimizer
 from offload.config import Group, Options
 
 if TYPE_CHECKING:
@@ -78,14 +79,7 @@ def plan(
     train: Annotated[
         bool, flags.training("--train", help="Plan `finetune`, with these flags.")
     ] = False,
-    method: flags.Method = "full",
-    optimizer: flags.Optimizer = "adamw",
-    optimizer_rank: flags.OptimizerRank = 32,
-    batch_size: flags.BatchSize = 4,
-    accumulate: flags.Accumulate = 1,
-    seq_len: flags.SeqLen = 512,
-    lora_rank: flags.LoraRank = 16,
-    steps: flags.Steps = None,
+    step: StepFlags,
     as_json: flags.Json = False,
     verbose: flags.Verbose = False,
 ) -> None:
@@ -105,27 +99,12 @@ def plan(
         raise UsageError("--train plans for one budget of RAM, and one of VRAM.")
     if train and (loading.mmproj or loading.image_pixels):
         raise UsageError("`finetune` takes no images, so --train has no flags for them.")
+    if step.adapter is not None and not train:
+        raise UsageError("`plan` takes --adapter only with --train.")
     loading = replace(loading, ram=choices[0][0], gpu=choices[0][1])
     described = _described(machine, drive, ram_speed, cores, pcie)
     if train:
-        from offload.cli.finetuning import open_for_training
-        from offload.hybrid.planning.plan import describe_busy_probe
-        from offload.loading.planning import Purpose, Workload, plan_load
-        from offload.machine.probes.disturbance import collecting_disturbances
-        from offload.training.methods import Method
-        from offload.training.optimizers.choice import Choice
-        from offload.training.plan import plan_training
-
-        chosen, choice = Method(method, lora_rank), Choice(optimizer, optimizer_rank)
-        with collecting_disturbances() as disturbances:
-            inspection = open_for_training(model, loading, chosen, choice, described)
-            load_plan = plan_load(inspection, Purpose.SHOW, Workload(has_gradients=True))
-            planned = plan_training(load_plan, chosen, batch_size, seq_len, accumulate, choice)
-        planned = replace(planned, steps=steps)
-        busy = described.rates.busy_cores if described else disturbances.used
-        figures = {"step_seconds": planned.step_seconds, "bottleneck": planned.bottleneck}
-        figures = asdict(planned) | figures | {"busy_cores": busy}
-        text = f"{planned}\n{describe_busy_probe(busy, machine)}" if busy else str(planned)
+        figures, text = _plan_training(model, loading, step, described, machine)
     else:
         with quick_start(model, loading, loads=False):
             figures, text = _plan_answers(model, loading, described, choices)
@@ -145,6 +124,30 @@ def _sizes(listed: str | None, flag: str) -> list[str | None]:
         if len(sizes) > 1 and size.isdigit() and 0 < int(size) < MB:
             raise UsageError(f"{flag} takes sizes with their units, such as 1.5GB or 16GB,32GB.")
     return list(dict.fromkeys(sizes))
+
+
+def _plan_training(
+    model: str, loading: Options, step: StepFlags, machine: "Machine | None", name: str | None
+) -> _Shown:
+    """`name` is the value of --machine."""
+    from offload.cli.training_request import open_for_training
+    from offload.hybrid.planning.plan import describe_busy_probe
+    from offload.loading.planning import Purpose, Workload, plan_load
+    from offload.machine.probes.disturbance import collecting_disturbances
+    from offload.training.plan import plan_training
+
+    method, choice = read_method(step, ControlFlags()), read_optimizer(step, ControlFlags())
+    loading = replace(loading, adapter=step.adapter)
+    batch = method.sequences * step.batch_size, step.seq_len, step.accumulate
+    with collecting_disturbances() as disturbances:
+        inspection = open_for_training(model, loading, method, choice, machine)
+        method = replace(method, stored=inspection.adapter)
+        load_plan = plan_load(inspection, Purpose.SHOW, Workload(has_gradients=True))
+        planned = replace(plan_training(load_plan, method, *batch, choice), steps=step.steps)
+    busy = machine.rates.busy_cores if machine else disturbances.used
+    figures = {"step_seconds": planned.step_seconds, "bottleneck": planned.bottleneck}
+    text = f"{planned}\n{describe_busy_probe(busy, name)}" if busy else str(planned)
+    return asdict(planned) | figures | {"busy_cores": busy}, text
 
 
 def _plan_answers(

@@ -8,7 +8,6 @@ from datetime import datetime
 
 from offload.base.errors import UsageError
 from offload.cli.chat_flags import ChatFlags
-from offload.cli.flags import TrainingFlags
 from offload.cli.groups import open_model
 from offload.cli.output import note, printable
 from offload.config import Options
@@ -16,6 +15,7 @@ from offload.loading.inspection import Inspection
 from offload.training.data.corpus import Corpus
 from offload.training.data.examples import Encoder
 from offload.training.data.first_rules import FirstRulesEncoder
+from offload.training.data.preference_corpus import PreferenceCorpus
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,14 @@ class DataRequest:
     """The flags that say which data to train on, and how to read it."""
 
     data: str
+    eval_data: str | None
     chat: ChatFlags
+    is_raw: bool  # nothing goes through the chat template
+    has_preferences: bool  # each row has a chosen and a rejected answer
     columns: Mapping[str, str]
     encoding: str | None
-    training: TrainingFlags
+    seq_len: int
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,13 @@ def read_data(
     the fingerprint of the data of a run that goes on."""
     template = request.chat.template(inspection, now)
     scratch = inspection.parsed.scratch.folders[0]
-    length = min(request.training.seq_len, inspection.context or request.training.seq_len)
+    length = min(request.seq_len, inspection.context or request.seq_len)
+    rows = getattr(inspection.config.get_text_config(), "vocab_size", None)
+    kind = PreferenceCorpus if request.has_preferences else Corpus
 
     def read(source: str, rules: type[Encoder]) -> Corpus:
-        return Corpus(source, rules(template, length), scratch, request.columns, request.encoding)
+        encoder = rules(template, length, request.is_raw, rows)
+        return kind(source, encoder, scratch, request.columns, request.encoding)
 
     rules, corpus = Encoder, None
     if resumed:
@@ -64,11 +71,11 @@ def read_data(
                     )
     corpus = corpus or read(request.data, rules)
     note(printable(f"{corpus.preview()}\n{corpus}", sys.stderr))
-    if request.training.eval_data:
-        other = read(request.training.eval_data, rules)
+    if request.eval_data:
+        other = read(request.eval_data, rules)
         note(printable(str(other), sys.stderr))
         return TrainingData(corpus, range(len(corpus)), (other, range(len(other))))
-    examples, held_out = corpus.split(request.training.seed)
+    examples, held_out = corpus.split(request.seed)
     count = len(held_out)
     note(f"Held out: {count}." if count else "That is too few to hold any out.")
     return TrainingData(corpus, examples, (corpus, held_out))

@@ -84,7 +84,7 @@ class Loop:
             # torch's generator on a CPU takes only 32 bits.
             entropy = numpy.random.SeedSequence([schedule.seed, step, self._ranks.rank])
             torch.manual_seed(int(entropy.generate_state(1)[0]))
-            self._model.train()
+            self._model.train(self._objective.has_dropout)
             means, tokens = self._means(corpus, chosen, is_training=True)
             lr = schedule.rate_at(step)
             for group in optimizer.param_groups:
@@ -104,15 +104,17 @@ class Loop:
         with torch.no_grad():
             return self._means(corpus, examples, is_training=False)[0]
 
+    def batches_of(self, corpus: Corpus, chosen: Sequence[int]) -> list[MicroBatch]:
+        """Returns this rank's share of the examples, as its passes take them."""
+        own, size = chosen[self._ranks.rank :: self._ranks.count], self._schedule.batch_size
+        return [MicroBatch.padded(corpus, own[at : at + size]) for at in range(0, len(own), size)]
+
     def _means(
         self, corpus: Corpus, chosen: Sequence[int], is_training: bool
     ) -> tuple[dict[str, float], int]:
         """Returns the loss and the metrics over the examples of all ranks, and their tokens."""
-        ranks, size, objective = self._ranks, self._schedule.batch_size, self._objective
-        own = chosen[ranks.rank :: ranks.count]
-        batches = [
-            MicroBatch.padded(corpus, own[at : at + size]) for at in range(0, len(own), size)
-        ]
+        ranks, objective = self._ranks, self._objective
+        batches = self.batches_of(corpus, chosen)
         own_tokens = sum(sum(each.lengths) for each in batches)
         weight, tokens = ranks.sum(sum(map(objective.weight, batches)), own_tokens)
         options = self._options if is_training else {}

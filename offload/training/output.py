@@ -16,9 +16,10 @@ from offload.memory.paging.stripes import Scratch
 from offload.training.checkpoint.checkpoints import list_checkpoints, remove_unfinished, step_of
 from offload.training.plan import TrainingPlan
 from offload.training.result import has_result
+from offload.training.tensorboard import EventLog
 
 _VERSION = 1
-_RECORD, _METRICS, _PLOT = "finetune.json", "metrics.jsonl", "loss.png"
+_RECORD, _METRICS, _PLOT, _EVENTS = "finetune.json", "metrics.jsonl", "loss.png", "tensorboard"
 _CHANGES = {"data": "other data, or with another chat template", "model": "another model"}
 
 
@@ -28,6 +29,7 @@ class Output:
     def __init__(self, folder: Path, resumes: bool) -> None:
         self.folder, self.checkpoints = folder, folder / "checkpoints"
         self._lock: int | None = None
+        self._events: EventLog | None = None
         self.record: dict[str, Any] = {}  # an earlier run's, if it left something to continue
         if folder.exists() and not folder.is_dir():
             raise UsageError(f"{folder} is a file. --output takes a folder.")
@@ -65,10 +67,12 @@ class Output:
         A run records the `optional` settings only if they were given."""
         earlier = self.record.get("settings", {})
         if earlier:  # The first release had one optimizer, and did not record it.
-            earlier = dict.fromkeys(optional) | {"--optimizer": "adamw"} | earlier
+            earlier = {"--optimizer": "adamw"} | earlier
+            # Other data may only follow from another flag, so that is named first.
+            earlier = dict.fromkeys(["model", "--method", *optional]) | earlier
         for name, old in earlier.items():
             if settings.get(name) != old:
-                change = _CHANGES.get(name, f"{name} {old}, not {settings.get(name)}")
+                change = _describe_change(name, old, settings.get(name))
                 raise UsageError(
                     f"The run in {self.folder} was started with {change}. Resume it as it was, or "
                     "choose another --output."
@@ -118,18 +122,25 @@ class Output:
             shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}")))
 
     def close(self) -> None:
+        if self._events:
+            self._events.close()
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
 
-    def forget_metrics_after(self, step: int) -> None:
+    def log_after(self, step: int, has_events: bool) -> None:
+        """Forgets the metrics of later steps. With `has_events`, TensorBoard gets them too."""
         kept = [row for row in self.metrics() if row["step"] <= step]
         replace_text(self.folder / _METRICS, "".join(json.dumps(row) + "\n" for row in kept))
+        if has_events:
+            self._events = EventLog(self.folder / _EVENTS, kept, step + 1)
 
     def log(self, **row: Any) -> None:
         finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
         with (self.folder / _METRICS).open("a") as output:
             output.write(json.dumps(finite) + "\n")
+        if self._events:
+            self._events.add(finite)
 
     def metrics(self) -> list[dict[str, Any]]:
         path, rows = self.folder / _METRICS, []
@@ -181,7 +192,7 @@ class Unwritten(Output):
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.checkpoints = folder, folder / "checkpoints"
-        self._lock, self.record = None, {}
+        self._lock, self._events, self.record = None, None, {}
 
     def check_space(self, plan: TrainingPlan, scratch: Scratch, keep: int, sharers: int) -> None:
         scratch.require_drives(plan.scratch_bytes, "--scratch")
@@ -196,7 +207,7 @@ class Unwritten(Output):
                 "a file system that all ranks share."
             )
 
-    def forget_metrics_after(self, step: int) -> None:
+    def log_after(self, step: int, has_events: bool) -> None:
         pass
 
     def log(self, **row: Any) -> None:
@@ -204,6 +215,21 @@ class Unwritten(Output):
 
     def discard_checkpoint(self, step: int) -> None:
         pass
+
+
+def _describe_change(name: str, old: Any, new: Any) -> str:
+    """Returns what a run was started with. None stands for a flag that is left out."""
+    if name in _CHANGES:
+        return _CHANGES[name]
+    if old is None:
+        return (
+            f"no {name}" if new is True or name == "--adapter" else f"the default {name}, not {new}"
+        )
+    if name == "--adapter":
+        return "an --adapter" if new is None else "another --adapter"
+    if old is True and new is None:
+        return name
+    return f"{name} {old}, not {'the default' if new is None else new}"
 
 
 def _is_content(path: Path) -> bool:

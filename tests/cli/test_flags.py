@@ -35,9 +35,7 @@ def test_what_run_loads_can_be_served_and_planned():
     run, serve, plan = ({each.name for each in options(verb)} for verb in ("run", "serve", "plan"))
     assert run - serve == {"chat", "image", "history", "prompts", "output", "columns", "encoding"}
     panels = ("Memory", "Model", "Speed")
-    assert {each.name for each in options("run") if each.rich_help_panel in panels} - plan == {
-        "adapter"
-    }
+    assert {each.name for each in options("run") if each.rich_help_panel in panels} <= plan
 
 
 @pytest.mark.parametrize("verb", VERBS)

@@ -12,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.commands import invoke, python
+from support.finetuning import assert_same_results, killed_copy, succeed, write_rows
 from support.mixtures import write_mixture
 from support.tiny import write_tokenizer
 
@@ -125,6 +126,20 @@ def test_when_a_rank_goes_the_other_ends_and_the_job_resumes(number, job, tmp_pa
     resumed = invoke(*flags, "--steps", last + 1, "--resume")
     assert f"Resuming after step {last}" in resumed.err
     assert resumed.status == 0
+
+
+@pytest.mark.slow
+def test_ranks_share_the_reference_of_dpo(job, tmp_path):
+    rows = ({"prompt": f"{n}?", "chosen": "yes" * (1 + n % 2), "rejected": "no"} for n in range(9))
+    data = write_rows(tmp_path / "pairs.jsonl", rows)
+    job = *job, "--data", data, "--eval-data", data, "--method", "dpo-lora", "--steps", 4
+    one, two = tmp_path / "one", tmp_path / "two"
+    succeed(*job, "--batch-size", 4, "--output", one)
+    torchrun(2, *job, "--batch-size", 2, "--output", two)
+    assert_same_run(two, one, "adapter_model.safetensors")
+    resumed = killed_copy(two, tmp_path / "resumed", 4)
+    assert "Scoring" not in torchrun(2, *job, "--batch-size", 2, "-o", resumed, "--resume").err
+    assert_same_results(resumed, two)
 
 
 def test_a_launcher_that_makes_no_sense_is_named(job, tmp_path, monkeypatch):

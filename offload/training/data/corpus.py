@@ -14,7 +14,7 @@ from offload.base.errors import UsageError
 from offload.chat.start_tokens import start_tokens
 from offload.storage.scratch import write_scratch
 from offload.training.data.examples import Encoder, Example
-from offload.training.data.reader import SampleReader
+from offload.training.data.reader import RowReader, SampleReader
 from offload.training.data.samples import Document
 
 IGNORED = -100
@@ -29,6 +29,11 @@ CLOSE = "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
 class Corpus:
     """A tokenized data set. Each token is stored as twice its id, plus one if it is scored."""
 
+    _READER: type[RowReader[Any]] = SampleReader
+    _TITLES: tuple[str, ...] = ("The first example",)  # one for each sequence of an example
+    _EXAMPLES = "examples"
+    _WHY_DROPPED = "they are empty, or have no answer"
+
     def __init__(
         self,
         source: str,
@@ -37,7 +42,7 @@ class Corpus:
         columns: Mapping[str, str] | None = None,
         encoding: str | None = None,
     ) -> None:
-        self._samples = SampleReader(source, columns, encoding)
+        self._samples = self._READER(source, columns, encoding)
         self._encoder, self._tokenizer = encoder, encoder.tokenizer
         self.source, self.length = source, encoder.length
         self.rows = self.cut = self.dropped = self.longest = self.scored = 0
@@ -51,7 +56,7 @@ class Corpus:
             raise UsageError(f"{source} has nothing to learn from.{hint if self.dropped else ''}")
 
     def __len__(self) -> int:
-        return len(self._starts) - 1
+        return (len(self._starts) - 1) // len(self._TITLES)
 
     @property
     def fingerprint(self) -> str:
@@ -73,22 +78,25 @@ class Corpus:
 
     def preview(self) -> str:
         """Returns the first example's text, with its scored tokens marked."""
-        stored = self._read(0)
-        example = Example((stored >> 1).tolist(), (stored % 2 == 1).tolist())
-        return (
-            f"The first example has {len(stored):,} tokens. The loss is on the "
-            f"{sum(example.is_scored[1:]):,} between {OPEN} and {CLOSE}:\n"
-            + marked(self._tokenizer, example, _LONGEST_STRETCH)
-        )
+        parts = []
+        for index, title in enumerate(self._TITLES):
+            stored = self._read(index)
+            example = Example((stored >> 1).tolist(), (stored % 2 == 1).tolist())
+            parts.append(
+                f"{title} has {len(stored):,} tokens. The loss is on the "
+                f"{sum(example.is_scored[1:]):,} between {OPEN} and {CLOSE}:\n"
+                + marked(self._tokenizer, example, _LONGEST_STRETCH)
+            )
+        return "\n".join(parts)
 
     def __str__(self) -> str:
-        text = f"{self.source}: {len(self):,} examples, {self._starts[-1]:,} tokens, "
+        text = f"{self.source}: {len(self):,} {self._EXAMPLES}, {self._starts[-1]:,} tokens, "
         text += f"{self.scored:,} of them scored."
         if self.cut:
             text += f" {self.cut:,} of {self.rows:,} rows were cut short at {self.length} tokens."
         if self.dropped:
-            text += f" {self.dropped:,} of {self.rows:,} rows were dropped: they are empty, or have"
-            text += f" no answer within {self.length} tokens."
+            text += f" {self.dropped:,} of {self.rows:,} rows were dropped: {self._WHY_DROPPED}"
+            text += f" within {self.length} tokens."
         if unused := self._samples.unused_columns:
             text += f" Not used: {', '.join(unused[:_MOST_NAMES])}."
         return text
@@ -104,7 +112,9 @@ class Corpus:
         return examples[count:], examples[:count]
 
     def batch(self, indices: Sequence[int]) -> dict[str, torch.Tensor]:
-        examples = [self._read(index) for index in indices]
+        """Returns a padded row for each sequence of these examples."""
+        count = len(self._TITLES)
+        examples = [self._read(index * count + at) for index in indices for at in range(count)]
         stored = torch.nn.utils.rnn.pad_sequence(examples, batch_first=True, padding_value=-1)
         is_real = stored >= 0
         ids = torch.where(is_real, stored >> 1, self._padding)
@@ -117,7 +127,7 @@ class Corpus:
         return torch.frombuffer(data, dtype=torch.int32).long()
 
     def _encode(self) -> Iterator[bytes]:
-        for group in self._examples():
+        for group in self._groups_of_sequences():
             self._groups.append(len(self))
             for ids, is_scored in group:
                 data = (numpy.array(ids, "<i4") * 2 + numpy.array(is_scored, "<i4")).tobytes()
@@ -127,7 +137,7 @@ class Corpus:
                 self._digest.update(data + b"\xff" * 4)
                 yield data
 
-    def _examples(self) -> Iterator[list[Example]]:
+    def _groups_of_sequences(self) -> Iterator[list[Example]]:
         """Yields each row's examples. A long text is cut into windows, each with a start token."""
         length, rest = self.length, list[int]()
         start = start_tokens(self._tokenizer)

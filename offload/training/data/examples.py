@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import compress
 from typing import NamedTuple
 
 from offload.base.errors import UsageError
@@ -14,7 +15,7 @@ from offload.chat.loss_masks import ScoredText, score_chat
 from offload.chat.template import ChatTemplate
 from offload.chat.tokenizing import MARK, Span
 from offload.training.data.rendered import Frame, without_markup
-from offload.training.data.samples import Chat, Document, Pair, Sample
+from offload.training.data.samples import Chat, Document, Pair, Sample, Tokenized
 
 _SPARE_TOKENS = 64  # a cut in the text changes only the tokens near it
 _CHARACTERS_PER_TOKEN = 16
@@ -33,9 +34,12 @@ class Example(NamedTuple):
 class Encoder:
     """Turns samples into examples with one chat template."""
 
-    def __init__(self, template: ChatTemplate, length: int) -> None:
-        """An example may be cut anywhere after `length` tokens, so the rest is not tokenized."""
-        self._template, self.length = template, length
+    def __init__(
+        self, template: ChatTemplate, length: int, is_raw: bool = False, rows: int | None = None
+    ) -> None:
+        """An example may be cut anywhere after `length` tokens, so the rest is not tokenized. With
+        `is_raw`, nothing goes through the template. The model has `rows` embeddings."""
+        self._template, self.length, self._is_raw, self._rows = template, length, is_raw, rows
         self.tokenizer, self._encoder = template.tokenizer, template.encoder
         self.end_tokens: set[int] = set()  # the end tokens that the examples so far teach
         self._frame = lru_cache(_KEPT_FRAMES)(self._make_frame)
@@ -45,6 +49,8 @@ class Encoder:
         try:
             if isinstance(sample, Document):
                 return self._document(sample)
+            if isinstance(sample, Tokenized):
+                return [self._checked(sample)]
             return self._pair(sample) if isinstance(sample, Pair) else self._chat(sample)
         except UsageError as error:
             raise UsageError(f"{sample.place}: {str(error).rstrip('.')}.") from None
@@ -58,6 +64,24 @@ class Encoder:
         with suppress(UsageError):  # Plain text needs no template.
             return self._frame(self._template.dialect())
         return None
+
+    @cached_property
+    def _vocabulary(self) -> int:
+        """The number of ids that both the tokenizer and the model have."""
+        known = max(self.tokenizer.get_vocab().values()) + 1
+        return min(known, self._rows or known)
+
+    def _checked(self, sample: Tokenized) -> Example:
+        if outside := [each for each in sample.ids if not 0 <= each < self._vocabulary]:
+            raise UsageError(
+                f"its input_ids has {outside[0]}, and this model's tokens go from 0 to "
+                f"{self._vocabulary - 1}. Tokenize the rows with this model's tokenizer"
+            )
+        return self._noting_ends(Example(sample.ids, sample.is_scored))
+
+    def _noting_ends(self, example: Example) -> Example:
+        self.end_tokens |= self._usual_ends.intersection(compress(*example))
+        return example
 
     def _make_frame(self, dialect: Dialect) -> Frame:
         return Frame(dialect, self.tokenizer.bos_token or "")
@@ -81,7 +105,9 @@ class Encoder:
         if not pair.completion.strip():
             return []
         end = self.tokenizer.eos_token_id
-        if not self._template.exists:
+        if self._is_raw or not self._template.exists:
+            if self._is_raw and pair.tools:
+                raise UsageError("it has tools, which only a chat template writes. Leave out --raw")
             prompt = pair.plain_prompt()
             return [self._plain(prompt + pair.completion, len(prompt), end)]
         dialect = self._template.dialect(False, pair.variables)
@@ -112,6 +138,8 @@ class Encoder:
         return self._rendered(ScoredText(asked + own.text[cut:], spans, own.end_tokens))
 
     def _chat(self, chat: Chat) -> list[Example]:
+        if self._is_raw:
+            raise UsageError("it is a chat, which needs the chat template. Leave out --raw")
         if not self._template.exists:
             raise UsageError(
                 "it is a chat, and this model has no chat template. Give it one with "
@@ -161,8 +189,7 @@ class Encoder:
         words = (e for e in reversed(ids) if e in ends or self.tokenizer.decode([e]).strip())
         if next(words, None) not in ends and end_token is not None:
             ids, is_scored = [*ids, end_token], [*is_scored, True]
-        self.end_tokens |= ends.intersection(e for e, s in zip(ids, is_scored, strict=True) if s)
-        return Example(ids, is_scored)
+        return self._noting_ends(Example(ids, is_scored))
 
     def _rendered(self, scored: ScoredText) -> Example:
         self.end_tokens |= scored.end_tokens

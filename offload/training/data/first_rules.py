@@ -57,9 +57,7 @@ class FirstRulesEncoder(Encoder):
         spans = [_span(render, chat.messages, index, whole) for index in turns]
         ids, places = self._tokenize(whole, self._encoder.locate)
         is_scored = overlapping(places, spans)
-        scored = (token for token, flag in zip(ids, is_scored, strict=True) if flag)
-        self.end_tokens |= self._usual_ends.intersection(scored)
-        return [Example(ids, is_scored)]
+        return [self._noting_ends(Example(ids, is_scored))]
 
 
 def _span(

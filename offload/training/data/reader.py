@@ -1,7 +1,8 @@
 """Turns the rows of a source of training data into samples."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
 from offload.base.errors import UsageError
 from offload.training.data.columns import Columns, Layout, listed
@@ -9,8 +10,9 @@ from offload.training.data.fields import BESIDE_PROMPT, CONVERSATIONS, Fields
 from offload.training.data.files import read_rows
 from offload.training.data.messages import CALL_KEYS, MEDIA, Turn, key_of, messages_in, read_turns
 from offload.training.data.row import Row
-from offload.training.data.samples import Chat, Document, Pair, Sample
+from offload.training.data.samples import Chat, Document, Pair, Sample, Tokenized
 from offload.training.data.stray_words import adds_to, all_text
+from offload.training.data.tokenized import BESIDE_IDS, read_tokenized
 from offload.training.data.values import as_flag, is_empty
 
 _LAYOUTS: list[Layout] = [
@@ -31,10 +33,12 @@ _LAYOUTS: list[Layout] = [
     *((asked, "assistant") for asked in ("prompt", "instruction", "question")),
     ("problem", "solution"),
     ("input", "target"),
+    ("input_ids",),
 ]
 _OPTIONAL = (
     *("system", "history", "reasoning", "tool_calls", "tools", "chat_template_kwargs"),
     *BESIDE_PROMPT,
+    *BESIDE_IDS,
 )
 # These columns are the assistant's. They are read as the keys of its message.
 _COMPLETIONS = ("completion", "response", "output", "assistant")
@@ -46,27 +50,34 @@ _NOTES = (
     *("cot", "complex_cot", "chain_of_thought"),
 )
 _ADVICE = (
-    "A row needs text, or prompt and completion, or instruction and output, or messages. Name "
-    "yours with --columns, as in --columns prompt=COLUMN,completion=COLUMN"
+    "A row needs text, or prompt and completion, or instruction and output, or messages, or "
+    "input_ids. Name yours with --columns, as in --columns prompt=COLUMN,completion=COLUMN. Rows "
+    "with chosen and rejected are for --method dpo"
 )
 _PREFERENCES = ("chosen", "rejected", "chosen_response", "rejected_response")
 _VERDICTS = ("label", "kto_tag", "weight", "train", "training")
 _IGNORE = "or ignore the column with --columns {}="
 _BAD_WORDS = ("-1", "bad", "rejected", "undesirable")
 
+Meaning = TypeVar("Meaning")
 
-class SampleReader:
-    """Streams one sample for each row of a file, a folder of `datasets`, or a Hub id.
+
+class RowReader(ABC, Generic[Meaning]):
+    """Streams what each row means, from a file, a folder of `datasets`, or a Hub id.
 
     A row that cannot be understood is an error. `columns` maps our names to the source's.
     """
+
+    _layouts: Sequence[Layout]
+    _optional: Sequence[str]  # the other names that `columns` may map
+    _advice: str  # what a row needs
 
     def __init__(
         self, source: str, columns: Mapping[str, str] | None = None, encoding: str | None = None
     ) -> None:
         self._source, self._encoding = source, encoding
-        self._columns = Columns(_LAYOUTS, columns or {}, _ADVICE)
-        self._columns.check_mapping({name for each in _LAYOUTS for name in each} | {*_OPTIONAL})
+        self._columns = Columns(self._layouts, columns or {}, self._advice)
+        self._columns.check_mapping(set(self._optional).union(*self._layouts))
         self._unused: set[str] = set()
 
     @property
@@ -74,7 +85,7 @@ class SampleReader:
         """The columns that had a value which no sample took, in the rows read so far."""
         return sorted(self._unused)
 
-    def __iter__(self) -> Iterator[Sample]:
+    def __iter__(self) -> Iterator[Meaning]:
         absent = self._columns.absent(())
         names = dict[str, None]()
         for row in read_rows(self._source, self._columns, self._encoding):
@@ -93,13 +104,24 @@ class SampleReader:
         if absent and names:
             raise UsageError(f"{self._source}: {self._columns.complaint(names)}.")
 
+    @abstractmethod
+    def _sample(self, row: Row) -> Meaning: ...
+
+
+class SampleReader(RowReader[Sample]):
+    """Streams one sample to be imitated for each row."""
+
+    _layouts, _optional, _advice = _LAYOUTS, _OPTIONAL, _ADVICE
+
     def _sample(self, row: Row) -> Sample:
         if row.continues:
             return Document(row.place, row.value, continues=True)
         fields = Fields(row.value, self._columns, bare_text="text")
         sample: Sample
-        if len(fields.layout) == 2:
-            sample = _pair(row.place, fields, *fields.layout)
+        if fields.layout == ("input_ids",):
+            sample = read_tokenized(row.place, fields)
+        elif len(fields.layout) == 2:
+            sample = read_pair(row.place, fields, *fields.layout)
         elif fields.layout != ("text",):
             sample = _conversation(row.place, fields, read_turns(fields.get(fields.layout[0])))
         elif messages := messages_in(fields.get("text"), "text"):
@@ -107,12 +129,13 @@ class SampleReader:
         else:
             sample = Document(row.place, fields.text("text"))
         _refuse_unfollowed(fields, isinstance(sample, Document))
-        _refuse_unlearned(fields, sample)
+        if not isinstance(sample, Tokenized):
+            _refuse_unlearned(fields, sample)
         self._unused.update(fields.unread())
         return sample
 
 
-def _pair(place: str, fields: Fields, asked: str, answered: str) -> Pair | Chat:
+def read_pair(place: str, fields: Fields, asked: str, answered: str) -> Pair | Chat:
     earlier = messages_in(fields.get(asked), asked)
     answers = _answer_turns(fields, answered, earlier is not None)
     beside = _beside_answer(fields) if answers is None else {}
@@ -139,7 +162,7 @@ def _pair(place: str, fields: Fields, asked: str, answered: str) -> Pair | Chat:
         given = []
     if earlier:
         given = [turn._replace(is_scored=False) for turn in given]
-    return _chat(place, fields, given + answers)
+    return read_chat(place, fields, given + answers)
 
 
 def _conversation(place: str, fields: Fields, turns: list[Turn]) -> Chat:
@@ -147,7 +170,7 @@ def _conversation(place: str, fields: Fields, turns: list[Turn]) -> Chat:
     last = turns[-1].message if turns else {}
     asked = turns[:-1] if last == {"role": "assistant", "content": ""} else turns
     if not asked or asked[-1].message["role"] == "assistant":
-        return _chat(place, fields, turns)
+        return read_chat(place, fields, turns)
     unread = fields.unread()
     name = next((each for each in _COMPLETIONS if each in unread), None)
     if name is None and (name := next((e for e in _REFERENCES if e in unread), None)):
@@ -158,9 +181,9 @@ def _conversation(place: str, fields: Fields, turns: list[Turn]) -> Chat:
     answers = _answer_turns(fields, name, is_chat=True) if name else None
     if answers is None:
         if not name and not any(key_of(each) in CALL_KEYS for each in unread):
-            return _chat(place, fields, turns)
+            return read_chat(place, fields, turns)
         answers = _answer(fields.text(name) if name else "", _beside_answer(fields))
-    return _chat(place, fields, answers if _starts_with(answers, asked) else asked + answers)
+    return read_chat(place, fields, answers if _starts_with(answers, asked) else asked + answers)
 
 
 def _beside_answer(fields: Fields) -> dict[str, Any]:
@@ -200,7 +223,7 @@ def _repeats(prompt: list[Turn], turns: list[Turn]) -> bool:
     return any(turn.message == prompt[-1].message for turn in turns)
 
 
-def _chat(place: str, fields: Fields, turns: list[Turn]) -> Chat:
+def read_chat(place: str, fields: Fields, turns: list[Turn]) -> Chat:
     turns = fields.with_system(turns)
     first = next((index for index, turn in enumerate(turns) if turn.is_scored), 0)
     if first and not any(turn.message["content"].strip() for turn in turns[:first]):
@@ -214,7 +237,7 @@ def _chat(place: str, fields: Fields, turns: list[Turn]) -> Chat:
     return Chat(place, messages, is_scored, fields.tools(turns), fields.variables())
 
 
-def _refuse_unlearned(fields: Fields, sample: Sample) -> None:
+def _refuse_unlearned(fields: Fields, sample: Document | Pair | Chat) -> None:
     """Refuses a row with a column that may hold words of the assistant's which the sample lacks."""
     is_text = isinstance(sample, Document)
     if is_text and fields.is_mapped("text"):
@@ -242,13 +265,19 @@ def _refuse_unlearned(fields: Fields, sample: Sample) -> None:
         )
 
 
-def _refuse_unfollowed(fields: Fields, is_text: bool) -> None:
-    """Refuses a row with a column that changes what it teaches, and that offload does not use."""
+def refuse_media(fields: Fields) -> None:
     unread = fields.unread()
-    if not is_text and (media := next((name for name in MEDIA if name in unread), None)):
+    if media := next((name for name in (*MEDIA, "pixel_values") if name in unread), None):
         raise UsageError(
             f"it has {media}, and only text is taken. Delete it, {_IGNORE.format(media)}"
         )
+
+
+def _refuse_unfollowed(fields: Fields, is_text: bool) -> None:
+    """Refuses a row with a column that changes what it teaches, and that offload does not use."""
+    unread = fields.unread()
+    if not is_text:
+        refuse_media(fields)
     if is_text and str(unread.get("label")).strip().lower() != "false":
         unread.pop("label", None)  # It is the text's class, as 0 and 1 are in IMDB.
     for name in _VERDICTS:
@@ -256,7 +285,7 @@ def _refuse_unfollowed(fields: Fields, is_text: bool) -> None:
         if as_flag(verdict) is False or str(verdict).strip().lower() in _BAD_WORDS:
             raise UsageError(
                 f"its {name} is {verdict}, which marks an answer that should not be learned. "
-                f"offload does not train on preferences. Delete such rows, {_IGNORE.format(name)}"
+                f"Delete such rows, {_IGNORE.format(name)}"
             )
     preferences = [name for name in _PREFERENCES if name in unread]
     answer = fields.layout[-1]
@@ -266,12 +295,12 @@ def _refuse_unfollowed(fields: Fields, is_text: bool) -> None:
     )
     if preferences and not is_chosen:
         raise UsageError(
-            f"it has {listed(preferences)}, and offload does not train on preferences. Name the "
+            f"it has {listed(preferences)}. Learn from those with --method dpo, or name the one "
             f"column to learn, as in --columns {answer}={answer}"
         )
 
 
-def _words_of(sample: Sample) -> str:
+def _words_of(sample: Document | Pair | Chat) -> str:
     if isinstance(sample, Document):
         return sample.text
     return all_text((sample.as_chat() if isinstance(sample, Pair) else sample).messages)

@@ -63,4 +63,22 @@ class Pair:
         return Chat(self.place, messages, is_scored, self.tools, self.variables)
 
 
-Sample = Document | Pair | Chat
+@dataclass(frozen=True)
+class Tokenized:
+    """A sequence as the user tokenized it. Nothing is added to it."""
+
+    place: str
+    ids: list[int]
+    is_scored: list[bool]  # It has one flag for each token.
+
+
+Sample = Document | Pair | Chat | Tokenized
+
+
+@dataclass(frozen=True)
+class Preference:
+    """A better and a worse answer, each after the same prompt."""
+
+    place: str
+    chosen: Sample
+    rejected: Sample

@@ -19,6 +19,7 @@ class Objective(Protocol):
     """A loss that is a weighted mean over micro-batches."""
 
     metrics: tuple[str, ...]  # the names of further means, which are only reported
+    has_dropout: bool  # whether the model is in its training mode
 
     def weight(self, batch: MicroBatch) -> int:
         """Returns the number of terms in the batch's mean."""
@@ -34,6 +35,7 @@ class TokenMean:
     """The model's own loss, which is the mean cross-entropy of the scored tokens."""
 
     metrics: tuple[str, ...] = ()
+    has_dropout = True
 
     def weight(self, batch: MicroBatch) -> int:
         return scored_tokens(batch.inputs)

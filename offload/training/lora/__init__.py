@@ -1,0 +1,1 @@
+"""The LoRA adapters that `offload finetune` trains: new ones, and stored ones."""
