@@ -301,7 +301,15 @@ class Options:
         "Gives the model in training mode, with every weight trainable.", CHANGED, default=False
     )
     model_class: type | None = _option(
-        "A model class or Auto class to use instead of the one that the config names.", CHANGED
+        "A model class or Auto class to use instead of the one that the config names. If the "
+        "checkpoint lacks its head, that starts at random.",
+        CHANGED,
+    )
+    ignore_mismatched_sizes: bool = _option(
+        "A head whose size differs from the checkpoint's, as with another `num_labels`, starts at "
+        "random. Any other tensor of the wrong size is still an error.",
+        CHANGED,
+        default=False,
     )
 
     # The rest mean what they do in `from_pretrained`.

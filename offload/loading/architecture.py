@@ -4,6 +4,7 @@ import copy
 import difflib
 import json
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -42,13 +43,29 @@ def override(given: Any, overrides: dict[str, Any]) -> Any:
         raise UsageError(
             "`config` must be a transformers config, or the name of a model that has one."
         )
-    for name, value in overrides.items():
+    for name, value in _with_agreeing_labels(overrides).items():
         if name.startswith("_") or not hasattr(config, name):
             close = difflib.get_close_matches(name, [*DECLARED, *vars(config)], 1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
             raise UsageError(f"{name!r} is not an option of offload or of this model.{hint}")
         setattr(config, name, value)
     return config
+
+
+def _with_agreeing_labels(overrides: dict[str, Any]) -> dict[str, Any]:
+    """Setting `num_labels` renames all labels unless it is their number, so it must come first."""
+    count, names = overrides.get("num_labels"), overrides.get("id2label")
+    if count is not None and (type(count) is not int or count < 1):
+        raise UsageError(f"num_labels must be a positive whole number, not {count!r}.")
+    if not names:
+        return overrides
+    if not (isinstance(names, Mapping) and all(str(each).isdecimal() for each in names)):
+        raise UsageError("id2label must map the labels' numbers to their names.")
+    if count not in (None, len(names)):
+        raise UsageError(f"num_labels is {count}, and id2label has {len(names)} labels.")
+    names = {int(number): name for number, name in names.items()}
+    numbers = {name: number for number, name in names.items()}
+    return {"num_labels": len(names), "label2id": numbers} | overrides | {"id2label": names}
 
 
 def take_quantization(config: Any) -> Any:

@@ -37,6 +37,7 @@ from offload.layers.attention import native_queries
 from offload.layers.expert_forward import take_over
 from offload.layers.expert_modules import Calling
 from offload.layers.recurrent import OwnRecurrence
+from offload.loading.architecture import stored_dtype
 from offload.loading.budgets import rates_for
 from offload.loading.hardware import Hardware
 from offload.loading.inspection import Inspection
@@ -176,8 +177,10 @@ def _build_spec(
     room_bytes: int | None,
     makes_copies: bool,
 ) -> ModelSpec:
-    model, context, trainable = inspection.build(dtype, has_data)
+    model, context, trainable, random = inspection.build(dtype, has_data)
     parsed, checkpoint = inspection.parsed, inspection.checkpoint
+    if random and not parsed.dtype:
+        _round(model, random, stored_dtype(checkpoint, inspection.config))
     settings = RunSettings(inspection.options, parsed.scratch, parsed.kv_cache_mode, trainable)
     quantization, files, sparse = parsed.quantization, list[LocalFile](), list[SparseBlock]()
     if quantization:
@@ -192,6 +195,13 @@ def _build_spec(
     given = inspection.name, model, context, settings, card
     spec = ModelSpec.of(*given, planned_tokens, sparse, recurs_on_gpu)
     return replace(spec, cached_files=tuple(files), quantization=quantization)
+
+
+def _round(model: Any, names: frozenset[str], dtype: torch.dtype) -> None:
+    """Gives a new head the checkpoint's precision, so that a save can tell if it was trained."""
+    for name, parameter in model.named_parameters():
+        if name in names:
+            parameter.copy_(parameter.to(dtype))
 
 
 def _run_self_tests(

@@ -11,10 +11,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from offload.base.collector import without_collection
-from offload.base.errors import CheckpointError
-from offload.base.sizes import MB
+from offload.base.errors import CheckpointError, UsageError
+from offload.base.sizes import MB, format_size
 from offload.integrations.quiet import quiet_transformers
 from offload.loading.failures import failing_as
+from offload.loading.new_heads import NewHead, is_of_head
 from offload.storage.folder import Folder
 from offload.tensor.context import TensorContext
 from offload.tensor.offloaded import OffloadedTensor
@@ -33,6 +34,7 @@ class Skeleton(NamedTuple):
     model: Any
     context: TensorContext
     trainable: frozenset[str] = frozenset()  # the parameters that transformers would train
+    random: frozenset[str] = frozenset()  # the tensors of a new head
 
 
 @without_collection()
@@ -43,7 +45,8 @@ def build(
     make_tensors: Callable[[TensorContext], dict[str, torch.Tensor]],
     context: TensorContext,
     options: dict[str, Any],
-    is_strict: bool = False,
+    is_strict: bool,
+    new_head: NewHead,
 ) -> Skeleton:
     """A tensor that the model has no place for is an error if it `is_strict`, or else a warning."""
     with (
@@ -62,22 +65,41 @@ def build(
             use_kernels=False,
             **options,
         )
+        random_state = torch.get_rng_state()
     if is_strict and (unknown := report["unexpected_keys"]):
         raise CheckpointError(f"The head in {folder.name} has the unknown tensor {_some(unknown)}.")
-    _check_report(folder.name, model, report)
+    mismatched = {key for key, *_ in report["mismatched_keys"]}
+    random = new_head.keys(model, set(report["missing_keys"]), mismatched)
+    _check_report(folder.name, model, report, random)
+    if random and context.has_data:  # Builds without data are only for the plan.
+        torch.set_rng_state(random_state)
+        logging.getLogger("offload").warning(
+            f"{type(model).__name__} gets a new head, since {folder.name} has none that fits. "
+            f"These start at random, and need training: {', '.join(sorted(random))}."
+        )
     trainable = frozenset(key for key, each in model.named_parameters() if each.requires_grad)
     model.requires_grad_(False)
     model.name_or_path = model.config.name_or_path = folder.source()[0]
-    return Skeleton(model, context, trainable)
+    return Skeleton(model, context, trainable, random)
 
 
-def _check_report(name: str, model: Any, report: dict[str, Any]) -> None:
+def _check_report(name: str, model: Any, report: dict[str, Any], random: frozenset[str]) -> None:
     for key, stored, expected in sorted(report["mismatched_keys"]):
+        if key in random:
+            continue
+        remedy = "The config and the weights do not belong together."
+        if is_of_head(model, key):
+            remedy = "For a new head of that size, pass ignore_mismatched_sizes=True."
         raise CheckpointError(
             f"{name} stores {key} with the shape {list(stored)}, and its config calls for "
-            f"{list(expected)}. The config and the weights do not belong together."
+            f"{list(expected)}. {remedy}"
         )
-    missing = {key for key in report["missing_keys"] if not key.endswith(_TRAINING_ONLY)}
+    if any(each.is_meta for key, each in model.named_parameters() if key in random):
+        raise UsageError(
+            f"The new head of {type(model).__name__} would be held in memory, and takes over "
+            f"{format_size(MOST_COMPUTED_BYTES)}. Give it fewer labels."
+        )
+    missing = {key for key in report["missing_keys"] if not key.endswith(_TRAINING_ONLY)} - random
     missing.update(key for key, parameter in model.named_parameters() if parameter.is_meta)
     if missing:
         raise CheckpointError(

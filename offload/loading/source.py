@@ -16,7 +16,7 @@ from offload.base.collector import without_collection
 from offload.base.errors import CheckpointError, UsageError, one_line
 from offload.base.notices import say_once
 from offload.config import Options
-from offload.integrations.model_classes import stacks_experts
+from offload.integrations.model_classes import class_chosen_by, stacks_experts
 from offload.integrations.quiet import quiet_transformers
 from offload.loading import architecture, skeleton
 from offload.loading.failures import MALFORMED, failing_as
@@ -33,6 +33,7 @@ from offload.loading.gguf.rotated_experts import rotate_experts
 from offload.loading.gguf.tensors import KeepStoredWeights, make_tensors, rotated_stacks
 from offload.loading.gguf.tokenizer import is_splitting_unstated, tokenizer_of
 from offload.loading.linear_experts import LinearExperts
+from offload.loading.new_heads import NewHead, has_task_head, settings_of_head
 from offload.loading.options import hub_options
 from offload.loading.processor import read_processor, require_vision
 from offload.loading.rearranged import tensor_of
@@ -56,6 +57,7 @@ class Source(ABC):
     model_class: Any
     checkpoint: Checkpoint
     is_head = False  # whether it is a draft head, rather than a model of its own
+    new_head = NewHead()
 
     def __init__(self, folder: Folder, options: Options) -> None:
         self.folder, self.options = folder, options
@@ -92,7 +94,7 @@ class Source(ABC):
         self, make_tensors: TensorFactory, context: TensorContext, keywords: dict[str, Any]
     ) -> skeleton.Skeleton:
         given = self.model_class, self.config, self.folder, make_tensors, context, keywords
-        model = skeleton.build(*given, is_strict=self.is_head)
+        model = skeleton.build(*given, self.is_head, self.new_head)
         if context.has_data and self.checkpoint.is_local:
             self.folder.mark_loaded()
         return model
@@ -187,6 +189,10 @@ class TransformersSource(Source):
         self.model_class, self.config = architecture.resolve_class(
             folder, config, options.model_class, self._trusts_code
         )
+        if self.config is not config and not self.model_class.can_generate():
+            settings = settings_of_head(options.config_overrides, self.config)
+            self.config = architecture.override(self.config, settings)
+        self.new_head = NewHead.of(options, self.model_class, config.architectures)
         filename = filename or getattr(config, "transformers_weights", None)
         self._linear_experts = LinearExperts(self.model_class, self.config)
         self._filenames = [filename] if filename else _filenames(options)
@@ -265,6 +271,7 @@ class GgufSource(Source):
             self._base or folder, config, asked, self._trusts_code
         )
         self.config.architectures = [self.model_class.__name__]
+        self.new_head = NewHead.of(options, self.model_class, saved_by=None)
 
     def build(self, context: TensorContext, keywords: dict[str, Any]) -> skeleton.Skeleton:
         with KeepStoredWeights():
@@ -287,6 +294,9 @@ class GgufSource(Source):
     def _match_to(self, model_class: Any, config: Any) -> list[Wanted]:
         with torch.device("meta"):
             model = model_class(config)
+            # The file is of a causal LM, whose own head is then left unused.
+            if has_task_head(model) and (causal := class_chosen_by(AutoModelForCausalLM, config)):
+                model = causal(config)
         return match_tensors(self.metadata, self.family, self._rotations, model)
 
     def processor(self, tokenizer: Callable[[], Any]) -> Any:
