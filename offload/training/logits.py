@@ -5,6 +5,7 @@ have no label.
 """
 
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,6 +28,9 @@ SLICE_BYTES = 16 * MIB  # Logits that take no more than this are an ordinary ten
 LEAST_SLICE_ROWS = 256  # A slice takes at least this many rows of the head.
 COPIES = 4  # copies of the logits that exist while a loss and its gradient are computed
 
+# Calls a function of some tokens' hidden states and targets, perhaps with other passes' tokens.
+Join = Callable[..., torch.Tensor]
+
 _T = torch.Tensor
 _PROPERTIES = ["shape", "dtype", "device", "ndim", "is_cpu", "layout", "is_nested"]
 _PROPERTIES += [f"is_{name}" for name in device_types() if hasattr(_T, f"is_{name}")]
@@ -46,6 +50,7 @@ class _Operands:
     has_gradient: bool
     version: object
     tile: int | None  # the most tokens that the loss takes at once
+    join: Join
     steps: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()  # elementwise, after the head
 
     def compute(self, hidden: torch.Tensor, rows: slice) -> torch.Tensor:
@@ -157,7 +162,7 @@ class LazyLogits(torch.Tensor):
         if bool(((target < 0) | (target >= vocabulary)).any()):
             raise IndexError(f"A label is outside the vocabulary of {vocabulary} tokens.")
         with operands.resumed():
-            losses = operands.losses(operands.hidden.index_select(0, scored), target)
+            losses = operands.join(operands.losses, operands.hidden.index_select(0, scored), target)
             if reduction == "none":
                 return losses.new_zeros(len(self)).index_copy(0, scored, losses)
             return losses.mean() if reduction == "mean" else losses.sum()
@@ -174,13 +179,15 @@ class LazyLogits(torch.Tensor):
         return self._computed
 
 
-def lazy_logits(head: Any, ledger: Ledger, tile: int | None, hidden: torch.Tensor) -> torch.Tensor:
+def lazy_logits(
+    head: Any, ledger: Ledger, tile: int | None, hidden: torch.Tensor, join: Join | None = None
+) -> torch.Tensor:
     """Stands in for a plain head's forward. Its loss takes at most `tile` tokens at once."""
-    if 4 * hidden.shape[:-1].numel() * head.out_features <= SLICE_BYTES:
+    if not join and 4 * hidden.shape[:-1].numel() * head.out_features <= SLICE_BYTES:
         return torch.nn.Linear.forward(head, hidden)
     kind = hidden.device.type
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    state = autocast, torch.is_grad_enabled(), _version_of(head.weight), tile
+    state = autocast, torch.is_grad_enabled(), _version_of(head.weight), tile, join or operator.call
     operands = _Operands(hidden, head.weight, head.bias, ledger, *state)
     return LazyLogits(operands, autocast or hidden.dtype)
 
