@@ -34,13 +34,18 @@ void bind_kernel(nb::module_& module) {
                                     {rotated_block, signs},
                                     Format(gate_format)};
            });
-  using ListedFactors = std::tuple<uintptr_t, uintptr_t, int, Index, float>;
+  using Placed = std::tuple<uintptr_t, Index, Index>;
+  using ListedFactors = std::tuple<Placed, Placed, int, Index, float>;
   nb::class_<Lora>(module, "Lora")
       .def("__init__",
            [](Lora* self, Index inputs, Index outputs, const std::vector<ListedFactors>& listed) {
              new (self) Lora{inputs, outputs, {}};
+             const auto factor = [](const Placed& placed) {
+               const auto& [address, matrix_stride, row_stride] = placed;
+               return LoraFactor{at(address), matrix_stride, row_stride};
+             };
              for (const auto& [a, b, format, rank, scale] : listed)
-               self->by_adapter.push_back({at(a), at(b), Format(format), rank, scale});
+               self->by_adapter.push_back({factor(a), factor(b), Format(format), rank, scale});
            });
   nb::class_<Expert>(module, "Expert")
       .def("__init__",

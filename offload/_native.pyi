@@ -74,10 +74,10 @@ class Expert:
         /,
     ) -> None: ...
 
+_Factors = tuple[tuple[int, int, int], tuple[int, int, int], int, int, float]
+
 class Lora:
-    def __init__(
-        self, inputs: int, outputs: int, factors: Sequence[tuple[int, int, int, int, float]], /
-    ) -> None: ...
+    def __init__(self, inputs: int, outputs: int, factors: Sequence[_Factors], /) -> None: ...
 
 _ExpertsLora = tuple[Lora, Lora, int] | None
 

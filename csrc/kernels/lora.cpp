@@ -18,16 +18,18 @@ void LoraProduct::shrink(const char* x, Format x_format, const Index* x_rows, In
     source.widen(x + (x_rows ? x_rows[t] : t) * source.bytes(inputs), row, inputs);
     std::fill(row + inputs, row + padded, 0.f);
   }
-  const Index stride = own.bytes(inputs);
-  const Rows rows{factors_.a + matrix_ * rank * stride, stride, rank, inputs};
+  const LoraFactor& a = factors_.a;
+  const Rows rows{a.data + matrix_ * a.matrix_stride, a.row_stride, rank, inputs};
   own.dot(rows, wide.data(), padded, tokens, low, rank);
   for (Index i = 0; i < tokens * rank; ++i) low[i] *= factors_.scale;
 }
 
 void LoraProduct::expand(const float* low, Index tokens, float* out, Index first, Index end) const {
   const FormatKernels& own = kernels_.formats[int(factors_.format)];
-  const Index row = own.bytes(lora_.outputs), rank = factors_.rank;
-  const Rows rows{factors_.b + matrix_ * rank * row + own.bytes(first), row, rank, end - first};
+  const LoraFactor& b = factors_.b;
+  const Index rank = factors_.rank;
+  const char* start = b.data + matrix_ * b.matrix_stride + own.bytes(first);
+  const Rows rows{start, b.row_stride, rank, end - first};
   own.axpy(rows, low, rank, tokens, out + first, lora_.outputs);
 }
 

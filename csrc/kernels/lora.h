@@ -7,9 +7,15 @@
 
 namespace offload {
 
+// [matrices][rank][length]. The strides are in bytes.
+struct LoraFactor {
+  const char* data;
+  Index matrix_stride, row_stride;
+};
+
 // One adapter's factors for a matrix, or for a stack of them. A rank of 0 means that it has none.
 struct Factors {
-  const char *a, *b; // [matrices][rank][inputs] and [matrices][rank][outputs]
+  LoraFactor a, b; // Their rows are as long as the inputs and the outputs.
   Format format;
   Index rank;
   float scale;

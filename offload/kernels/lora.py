@@ -14,11 +14,20 @@ NO_ADAPTER = 0  # The adapters are numbered from 1.
 
 
 class Factors(NamedTuple):
-    """One adapter's contiguous factors. For a stack, the experts are one more leading dimension."""
+    """One adapter's factors. For a stack, the experts are one more leading dimension."""
 
     a: torch.Tensor  # [rank, inputs]
     b: torch.Tensor  # [rank, outputs]
     scale: float
+
+    @classmethod
+    def of_stack(
+        cls, lora_a: torch.Tensor, lora_b: torch.Tensor, rank: int, scale: float, is_reversed: bool
+    ) -> "Factors":
+        """Returns views of PEFT's two matrices. If `is_reversed`, lora_B meets the inputs."""
+        # lora_A has each expert's ranks together, and lora_B each rank's experts.
+        a, b = lora_a.unflatten(0, (-1, rank)), lora_b.t().unflatten(0, (rank, -1)).transpose(0, 1)
+        return cls(b, a, scale) if is_reversed else cls(a, b, scale)
 
     def of_expert(self, index: int) -> "Factors":
         return Factors(self.a[index], self.b[index], self.scale)
@@ -38,14 +47,24 @@ class Lora:
 
     @cached_property
     def core(self) -> Any:
-        """The same for the native core. It points into the factors, which must be in RAM."""
+        """The same for the native core. It points into the factors, which must be in RAM and have
+        contiguous rows."""
         listed = [
-            (e.a.data_ptr(), e.b.data_ptr(), format_number(e.a.dtype), e.a.shape[-2], e.scale)
+            (_placed(e.a), _placed(e.b), format_number(e.a.dtype), e.a.shape[-2], e.scale)
             if e
-            else (0, 0, 0, 0, 0.0)
+            else ((0, 0, 0), (0, 0, 0), 0, 0, 0.0)
             for e in self.by_adapter
         ]
         return native.core.Lora(self.inputs, self.outputs, listed)
+
+
+def _placed(factor: torch.Tensor) -> tuple[int, int, int]:
+    """Returns the LoraFactor of csrc/kernels/lora.h."""
+    return (
+        factor.data_ptr(),
+        factor.stride(0) * factor.itemsize,
+        factor.stride(-2) * factor.itemsize,
+    )
 
 
 @dataclass(frozen=True, eq=False)
