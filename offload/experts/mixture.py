@@ -96,6 +96,9 @@ class Mixture(Client):
         self.ram.finish_loading()
         self._is_filled = True
 
+    def hold(self, is_holding: bool) -> None:
+        self.ram.hold(is_holding)
+
     def recover(self) -> None:
         if self.vram:
             self.vram.recover()

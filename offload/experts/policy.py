@@ -14,6 +14,9 @@ NONE = -1  # for no expert, or no slot
 
 _PROMPT_WORTH = 0.05
 _OVERSIZED = 1e6
+HELD_SCORE = (
+    1e8  # An expert with this score is the last to lose its slot, whatever the slot's size.
+)
 
 
 Numbers = NDArray[numpy.int64]  # of experts, or of slots

@@ -12,7 +12,7 @@ from offload.devices.interface import Event, Gpu
 from offload.experts.layer import Expert, ExpertLayer
 from offload.experts.native_cache import make_native_cache
 from offload.experts.plain_cache import PlainCache
-from offload.experts.policy import NONE, Mask, Numbers, Usage
+from offload.experts.policy import HELD_SCORE, NONE, Mask, Numbers, Usage
 from offload.hybrid.planning.expert_needs import ExpertNeeds
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block
@@ -86,6 +86,7 @@ class RamCache:
         self.residency = Residency(self._end, max(USUAL_RING_BYTES, needs.least), gpu, reader, far)
         self.copies = SlotCopies(self.usage)
         self._upcoming: deque[Unit] = deque()  # while streaming
+        self._held: dict[int, float] | None = None  # the held experts' own scores, while it holds
         self.native: native.core.ExpertCache | None = None
         self._fetcher: native.core.Fetcher | None = None
         described = layers, needs, self._capacity, self.usage, self.residency
@@ -162,6 +163,12 @@ class RamCache:
         if self._fetcher:
             self._fetcher.stall_seconds = 0
 
+    def hold(self, is_holding: bool) -> None:
+        """Lets go of the held experts. With `is_holding`, it then holds those that it delivers."""
+        if self._held:
+            self.usage.scores[list(self._held)] = list(self._held.values())
+        self._held = {} if is_holding else None
+
     def deliver(self, needed: Sequence[Expert]) -> Iterator[list[Expert]]:
         """Starts reading at once, and returns the experts in batches as they are in RAM. Each batch
         may be read until the next is asked for."""
@@ -169,6 +176,10 @@ class RamCache:
             self._expect(unit for expert in needed for unit in expert.units)
             return iter([[expert] for expert in needed])
         numbers = [expert.number for expert in needed]
+        if self._held is not None:
+            for number in numbers:
+                self._held.setdefault(number, self.usage.scores[number])
+            self.usage.scores[list(self._held)] = HELD_SCORE
         self.copies.forget_done()
         if must_read := NONE in self.usage.ready_slots[numbers]:
             self.copies.leave_room(self.slot_count)
@@ -205,6 +216,7 @@ class RamCache:
 
     def recover(self) -> None:
         self._upcoming = deque()
+        self.hold(False)
         self.copies.finish()
         self.residency.recover(unit for expert in self.experts for unit in expert.units)
         self.cache.recover()
