@@ -13,6 +13,7 @@ from offload.base import native
 from offload.devices.registry import gpu_of
 from offload.kernels.attention import view_of
 from offload.kernels.cuda import recurrent as on_gpu
+from offload.kernels.cuda import recurrent_backward as backward_on_gpu
 from offload.kernels.cuda import trust
 from offload.kernels.cuda.building import FLOATS
 from offload.kernels.isa import Isa
@@ -65,7 +66,9 @@ def can_take(*tensors: Tensor | None) -> bool:
         return False
     if device.type in ("cpu", "meta"):
         return True
-    if (gpu := gpu_of(device)) is None or records_gradients(*given):
+    if (gpu := gpu_of(device)) is None:
+        return False
+    if records_gradients(*given) and not trust.has_passed(gpu, backward_on_gpu.PATH):
         return False
     return trust.has_passed(gpu, on_gpu.PATH)
 
@@ -152,7 +155,11 @@ def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, gating: NormGating) -> R
 
 def _call(kind: Kind, inputs: tuple[Any, ...], *rest: Any) -> RecurrentCall | None:
     call = RecurrentCall(kind, inputs, *rest)
-    return call if gpu_of(inputs[0].device) is None or on_gpu.can_run(call) else None
+    if gpu_of(inputs[0].device) is None:
+        return call
+    if records_gradients(*inputs, call.state) and not backward_on_gpu.can_run(call):
+        return None
+    return call if on_gpu.can_run(call) else None
 
 
 def _is_state(state: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> bool:

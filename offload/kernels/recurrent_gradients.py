@@ -12,8 +12,10 @@ from torch import Tensor
 
 from offload.base import native
 from offload.base.first_order import first_order
+from offload.devices.registry import gpu_of
 from offload.kernels import recurrent
 from offload.kernels.attention import view_of
+from offload.kernels.cuda import recurrent_backward as on_gpu
 from offload.kernels.isa import Isa
 from offload.kernels.recurrent_calls import Kind, RecurrentCall
 
@@ -46,6 +48,9 @@ def reverse(
     state_gradient: Tensor | None = None,
 ) -> None:
     """Fills the inputs' gradients, as `reverse_recurrent` in csrc/kernels/recurrent.h does."""
+    if gpu := gpu_of(out_gradient.device):
+        on_gpu.reverse(gpu, call, out_gradient, gradients, state_gradient)
+        return
     partial = _new_partial_sums(call, out_gradient)
     if not out_gradient.is_meta:
         views = [*map(view_of, gradients)], view_of(state_gradient), view_of(partial)

@@ -6,7 +6,7 @@ that would forget the layer's state is replaced in the same way, by one that con
 """
 
 import inspect
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -26,7 +26,7 @@ from offload.integrations.rebinding import Function, Rebound, definition_of, glo
 from offload.kernels import recurrent as kernels
 from offload.kernels import recurrent_gradients as with_gradients
 from offload.kernels.isa import Isa
-from offload.layers.recurrent_functions import PACKING_KEYWORD, running_layer, updatable_layer
+from offload.layers.recurrent_functions import running_layer, state_space, updatable_layer
 from offload.layers.recurrent_probes import NormForm, counterpart_of, form_of_norm
 
 _SETTINGS = (bool, int, float, str)
@@ -66,19 +66,23 @@ class OwnRecurrence:
         known = self._copies.get(forward)
         if known is None or not known.is_current():
             used = {} if is_users_code(forward) else globals_used(forward)
-            substitutes: dict[str, Function] = {
-                name: partial(_ours_or_theirs, ours, theirs)
-                for name, theirs in used.items()
-                if self._isa.index is not None and (ours := counterpart_of(self._isa, theirs))
-            }
-            if substitutes:
-                fused = {name: each for name, each in used.items() if _is_placeholder(each)}
-                substitutes |= {name: partial(_unless_packed, each) for name, each in fused.items()}
+            substitutes = {} if self._isa.index is None else self._substitutes_for(used)
             if scans := continuing_substitutes(used):
                 self._forgetful.add(forward)
             substitutes |= scans
             known = self._copies[forward] = Rebound(forward, substitutes)
         return known.function
+
+    def _substitutes_for(self, used: Mapping[str, Any]) -> dict[str, Function]:
+        ours = {
+            name: own for name, each in used.items() if (own := counterpart_of(self._isa, each))
+        }
+        found: dict[str, Function] = {
+            name: partial(_ours_or_theirs, own, used[name]) for name, own in ours.items()
+        }
+        if any(own.func is state_space for own in ours.values()):
+            found |= {name: _decline for name, each in used.items() if _is_placeholder(each)}
+        return found
 
     def _run_mixer(self, module: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
         if (own := self._copy_of(type(module).forward)) is None:
@@ -120,19 +124,17 @@ def _ours_or_theirs(ours: Function, theirs: Function, /, *args: Any, **kwargs: A
 
 
 def _is_placeholder(function: Any) -> bool:
-    """Whether its code only returns None. Such a function stands for another package's fused
-    kernel, and its None tells the layer to call the separate functions instead."""
+    """Whether its code only returns None. Mamba-2 trains through such a function if another package
+    provides it, and otherwise through the separate ones."""
     written = definition_of(function)
     if written is None or is_users_code(written):
         return False
-    return written.__code__.co_code == (lambda: None).__code__.co_code and (
-        written.__code__.co_consts == (None,)
-    )
+    code, empty = written.__code__, (lambda: None).__code__
+    return (code.co_code, code.co_consts) == (empty.co_code, empty.co_consts)
 
 
-def _unless_packed(placeholder: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """transformers would refuse packed sequences here, though the separate functions take them."""
-    return placeholder(*args, **kwargs) if kwargs.get(PACKING_KEYWORD) is None else None
+def _decline(*args: Any, **kwargs: Any) -> None:
+    """Stands for a placeholder, which would refuse packed sequences and warn of a slow path."""
 
 
 def _bound(module: nn.Module, around: Around) -> Forward:

@@ -21,7 +21,7 @@ from offload.kernels.isa import Isa
 from offload.kernels.recurrent_calls import Kind, RecurrentCall
 
 SILU_NAMES = ("silu", "swish")
-PACKING_KEYWORD = "seq_idx"
+_PACKING_KEYWORD = "seq_idx"
 # A layer passes on all of the model's keywords. Any other may ask for something that we do not do.
 _HARMLESS_KEYWORDS = (
     *("position_ids", "cache_position", "position_embeddings", "chunk_size"),
@@ -179,7 +179,7 @@ def _as_linear_attention(
 
 def _starts_in(keywords: dict[str, Any]) -> Tensor | None:
     """Returns whether each token, [batch, tokens], starts a packed sequence after another."""
-    if (numbers := keywords.get(PACKING_KEYWORD)) is None:
+    if (numbers := keywords.get(_PACKING_KEYWORD)) is None:
         return None
     return pad(numbers[:, 1:] != numbers[:, :-1], (1, 0))
 
@@ -204,7 +204,7 @@ def _is_plain(value: Any, kind: type) -> bool:
 def _are_understood(keywords: dict[str, Any], x: Tensor) -> bool:
     """Whether they ask for nothing but the packing of x, which is [batch, tokens, ...]."""
     given = {name for name, each in keywords.items() if each is not None and type(each) is not bool}
-    numbers = keywords.get(PACKING_KEYWORD)
+    numbers = keywords.get(_PACKING_KEYWORD)
     if type(numbers) is Tensor and (numbers.shape, numbers.device) == (x.shape[:2], x.device):
-        given.remove(PACKING_KEYWORD)
+        given.remove(_PACKING_KEYWORD)
     return given.issubset(_HARMLESS_KEYWORDS)

@@ -37,7 +37,7 @@ class NormForm(NamedTuple):
     gating: NormGating
 
 
-def counterpart_of(isa: Isa, function: Any) -> Function | None:
+def counterpart_of(isa: Isa, function: Any) -> partial[Any] | None:
     """Returns our function that gives what this one gives, or None."""
     if (written := definition_of(function)) is None:
         return None

@@ -1,14 +1,22 @@
 """The recurrent layers' kernels on a GPU, against their definitions in float64."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 from support.machine_code import CAPABILITIES, machine_code
-from support.recurrences import DRAWS, by_definition
+from support.recurrences import (
+    DRAWS,
+    TRAINED_DRAWS,
+    by_definition,
+    by_kernels,
+    draw_trained,
+    with_gradients,
+)
 
-from offload.kernels import recurrent
-from offload.kernels.cuda import trust
+from offload.kernels import recurrent, recurrent_gradients
+from offload.kernels.cuda import recurrent_backward, trust
 from offload.kernels.cuda.recurrent import PATH, recur
 from offload.kernels.isa import choose_isa
 from offload.kernels.recurrent_calls import Kind, RecurrentCall
@@ -46,8 +54,8 @@ def assert_close(found, expected):
     assert (found.double() - expected).norm() <= allowed * expected.double().norm()
 
 
-def test_the_self_test_passes(gpu):
-    assert trust.failure_of(gpu, PATH) is None
+def test_the_self_tests_pass(gpu):
+    assert trust.failure_of(gpu, PATH, recurrent_backward.PATH) is None
 
 
 @pytest.mark.parametrize("draw", DRAWS)
@@ -161,3 +169,60 @@ def test_strides_and_odd_sizes_compile_for_real_cards(draw):
         call = draw(rng, F32)
         (launch,) = recur(None, *call[:3], F32, call.new_output(), call.settings)
         assert not machine_code(launch.kernel, capability).stack_bytes
+
+
+def assert_gradients_match(gpu, call, reference):
+    *inputs, state = (with_its_layout(each, gpu.device) for each in (*call.inputs, call.state))
+    moved = call._replace(inputs=tuple(inputs), state=state)
+    found = with_gradients(moved, partial(by_kernels, choose_isa()))
+    for index, (own, wanted) in enumerate(zip(found, with_gradients(call, reference), strict=True)):
+        allowed = max(5e-5, torch.finfo(own.dtype).eps)
+        assert (own.cpu().double() - wanted).norm() <= allowed * wanted.double().norm(), index
+
+
+@pytest.mark.parametrize("draw", TRAINED_DRAWS)
+@pytest.mark.parametrize(
+    ("dtype", "count"),
+    [(F32, 1), *(pytest.param(*each, marks=slow) for each in ((F32, 8), (BF16, 3), (F16, 1)))],
+    ids=str,
+)
+def test_random_gradients_match_the_definition(gpu, monkeypatch, draw, dtype, count):
+    monkeypatch.setattr(recurrent, "can_take", lambda *_: True)  # They are drawn in RAM.
+    monkeypatch.setattr(recurrent_gradients, "SPAN_TOKENS", 20)
+    rng = random.Random(f"{dtype} {count}")
+    torch.manual_seed(0)
+    for _ in range(count):
+        assert_gradients_match(gpu, draw_trained(draw, rng, dtype), by_definition)
+
+
+def trained_call(name, tokens):
+    make, *sizes = REAL[name]
+    call = make(tokens, *sizes)
+    if call.kind is Kind.STATE_SPACE:
+        x, b, c, steps = call.inputs[:4]
+        inputs = c, b, x, -steps[..., None].float().exp(), steps.float()
+        return RecurrentCall(Kind.LINEAR_ATTENTION, inputs, None, (), F32)
+    return call._replace(state=None)
+
+
+@slow
+@pytest.mark.parametrize("name", REAL)
+def test_gradients_at_true_dimensions_match_the_cpu(gpu, name):
+    assert_gradients_match(gpu, trained_call(name, 3), partial(by_kernels, choose_isa()))
+
+
+@slow
+def test_a_strong_decay_keeps_the_precision_of_its_gradient(gpu):
+    call = delta_rule(recurrent_gradients.SPAN_TOKENS + 9, 1, 1, 16, 16)
+    call.inputs[3].sub_(15)
+    assert_gradients_match(gpu, call._replace(state=None), by_definition)
+
+
+@real_layers
+@pytest.mark.parametrize(
+    "capability", [pytest.param(e, marks=[slow] * (e != (8, 6))) for e in CAPABILITIES], ids=str
+)
+def test_no_backward_spills(name, capability):
+    call = trained_call(name, 2)
+    for kernel, _ in recurrent_backward.work_for(call, call.new_output()).kernels:
+        assert not machine_code(kernel, capability).stack_bytes

@@ -5,12 +5,17 @@
 
 #include <common.cuh>
 
+constexpr float kLengthEpsilon = 1e-6f;
+
 struct Operand {
   void* data;
   i64 strides[4];
 
   template <class T> DEVICE T& at(int i, int j = 0, int k = 0, int l = 0) const {
     return static_cast<T*>(data)[i * strides[0] + j * strides[1] + k * strides[2] + l * strides[3]];
+  }
+  template <class T, class... Indices> DEVICE void store(float value, Indices... indices) const {
+    at<T>(indices...) = from_float<T>(value);
   }
 };
 
@@ -46,6 +51,24 @@ DEVICE bool are_together(u32 starts, int first, int second) {
   return !(starts >> (first + 1) & ((1u << (second - first)) - 1));
 }
 
+// Fills a channel's weights, and returns its bias.
+template <class S> DEVICE float fetch_taps(const Recurrence& a, int channel, float* weights) {
+#pragma unroll
+  for (int tap = 0; tap < S::kTaps; ++tap)
+    weights[tap] = to_float(a.in[1].at<typename S::In1>(channel, tap));
+  return a.in[2].data ? to_float(a.in[2].at<typename S::In2>(channel)) : 0.f;
+}
+
+// Returns the sum, before any SiLU, whose oldest input is the n-th.
+template <class S>
+DEVICE float convolve_token(const float* inputs, const float* weights, float sum, u32 starts,
+                            int n) {
+#pragma unroll
+  for (int tap = 0; tap < S::kTaps; ++tap)
+    if (are_together(starts, n + tap, n + S::kTaps - 1)) sum += weights[tap] * inputs[n + tap];
+  return sum;
+}
+
 // A thread takes one channel through `S::kTokens` tokens. Only the first of them needs the state,
 // so that one also writes the new state.
 template <class S> DEVICE void convolve(const Recurrence& a) {
@@ -64,10 +87,7 @@ template <class S> DEVICE void convolve(const Recurrence& a) {
   float inputs[kPast + S::kTokens], weights[S::kTaps], latest[S::kTaps];
 #pragma unroll
   for (int n = 0; n < kPast + S::kTokens; ++n) inputs[n] = input(first + n - kPast);
-#pragma unroll
-  for (int tap = 0; tap < S::kTaps; ++tap)
-    weights[tap] = to_float(a.in[1].at<typename S::In1>(channel, tap));
-  const float bias = a.in[2].data ? to_float(a.in[2].at<typename S::In2>(channel)) : 0.f;
+  const float bias = fetch_taps<S>(a, channel, weights);
   if (state) {
 #pragma unroll
     for (int tap = 0; tap < S::kTaps; ++tap)
@@ -80,13 +100,22 @@ template <class S> DEVICE void convolve(const Recurrence& a) {
   auto* out = &a.out.at<typename S::Out>(batch, first, channel);
 #pragma unroll
   for (int n = 0; n < S::kTokens; ++n) {
-    float sum = bias;
-#pragma unroll
-    for (int tap = 0; tap < S::kTaps; ++tap)
-      if (are_together(starts, n + tap, n + kPast)) sum += weights[tap] * inputs[n + tap];
+    float sum = convolve_token<S>(inputs, weights, bias, starts, n);
     if (a.settings[0]) sum = __fdividef(sum, 1.f + expf(-sum));
     if (first + n < tokens) out[n * a.out.strides[1]] = from_float<typename S::Out>(sum);
   }
+}
+
+// The lanes are one warp, or a whole block. A block must meet at a barrier before it sums again.
+template <int Lanes> DEVICE float sum_of_lanes(float value) {
+  value = warp_sum(value);
+  if constexpr (Lanes > kWarp) {
+    __shared__ float of_warp[Lanes / kWarp];
+    if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = value;
+    __syncthreads();
+    value = warp_sum<Lanes / kWarp>(of_warp[threadIdx.x % (Lanes / kWarp)]);
+  }
+  return value;
 }
 
 // `S::kLanes` threads share one group of one row, and hold it in their registers.
@@ -106,14 +135,7 @@ template <class S> DEVICE void norm_gated(const Recurrence& a) {
     squares += lane + n * S::kLanes < S::kSize ? measured * measured : 0.f;
     held[n] = gated * to_float(a.in[2].at<typename S::In2>(group, place));
   }
-  squares = warp_sum(squares);
-  if constexpr (S::kLanes > kWarp) {
-    __shared__ float of_warp[S::kLanes / kWarp];
-    if (lane % kWarp == 0) of_warp[lane / kWarp] = squares;
-    __syncthreads();
-    squares = warp_sum<S::kLanes / kWarp>(of_warp[lane % (S::kLanes / kWarp)]);
-  }
-  const float scale = rsqrtf(squares / S::kSize + a.settings[0]);
+  const float scale = rsqrtf(sum_of_lanes<S::kLanes>(squares) / S::kSize + a.settings[0]);
 #pragma unroll
   for (int n = 0; n < kEach; ++n)
     if (const int place = lane + n * S::kLanes; place < S::kSize)

@@ -16,7 +16,6 @@ template <class S> class Scan {
   static constexpr int kQuads = (S::kRows - 1) / (4 * S::kLanes) + 1; // of rows, in each thread
   static constexpr int kDepth = 4 * S::kLanes * kQuads;               // the rows with their padding
   static constexpr int kFetched = kDepth / kWarp, kDecays = S::kDecaysByRow ? kFetched : 1;
-  static constexpr float kLengthEpsilon = 1e-6f;
   static constexpr int kQuery = S::kIsMamba ? 2 : 0, kKey = 1, kValue = S::kIsMamba ? 0 : 2;
   static constexpr int kDecay = 3, kStrength = 4; // Mamba-2's time steps make both of these.
 
