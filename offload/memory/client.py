@@ -47,6 +47,10 @@ class Client:
         """From now on it holds at most `near` bytes of its own tier, and `far` of the far tier.
         `spare` is what would be left of them if every weight were resident."""
 
+    def hold(self, is_holding: bool) -> None:
+        """Lets go of what it holds for a block. With `is_holding`, it then holds what is used until
+        the next call, since several passes will use that in turn."""
+
     def recover(self) -> None:
         """Becomes consistent again, wherever its work was cut short."""
 

@@ -50,6 +50,7 @@ class HostWeights(Client):
         self.stream, self._cache, self._far = stream, cache, far
         self._cache_demand = CacheDemand(cache.least, cache.total, cache.dense_share)
         self.least = stream.least + cache.least
+        self.room_to_hold = 0, 0  # for the dense weights and the cache; the governor sets it aside
 
     @property
     def total(self) -> int:
@@ -78,11 +79,17 @@ class HostWeights(Client):
 
     def resize(self, near: int, far: int = 0, spare: int = 0) -> None:
         dense, cached = divide_weights(near, far, self._far, self.stream.demand, self._cache_demand)
+        self.stream.room_to_hold, for_cache = self.room_to_hold
+        cached = cached._replace(ram=cached.ram + for_cache)
         in_ram, in_far = self._cache.taken
         if cached.ram < in_ram or cached.far < in_far:  # It makes room before the stream grows.
             self._cache.resize(*cached)
         self.stream.resize(*dense)
         self._cache.resize(*cached)
+
+    def hold(self, is_holding: bool) -> None:
+        self.stream.hold(is_holding)
+        self._cache.hold(is_holding)
 
     def recover(self) -> None:
         self._cache.recover()  # It cancels every read, so it comes before the stream starts any.

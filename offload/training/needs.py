@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,9 +22,11 @@ from offload.tensor.context import TensorContext
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training import logits
 from offload.training.blocks import Saving
+from offload.training.packing.attention import LEAST_BAND
 from offload.training.paged_adapters import held_factors
 from offload.training.tiling import find_tiled, kind_of
 
+JOINED_TOKENS = 4096  # Passes in lockstep take their loss together, up to so many tokens.
 _SMALL_BYTES = 16  # a trained element that is not paged, with its gradient and two moments
 _CODE_BYTES = 36 * MB  # measured: what backward and an optimizer page in of torch
 _PAGE_COPIES = 2  # a page in the activations' dtype, and a matmul's result of its size
@@ -43,10 +45,17 @@ class Batch:
     has_mask: bool = True  # whether attention has a mask of every token against every other
     has_backward: bool = True
     tile: int | None = None  # the most tokens in a feed-forward module, or in the loss, at once
+    together: int = 1  # the passes like this one that run in lockstep
 
     @property
     def tokens(self) -> int:
         return self.size * self.length
+
+    @property
+    def at_loss(self) -> "Batch":
+        """The most tokens whose loss is taken together."""
+        tokens = min(self.together * self.tokens, JOINED_TOKENS)
+        return replace(self, size=1, length=tokens, tile=None) if tokens > self.tokens else self
 
     @property
     def tile_tokens(self) -> int:
@@ -162,15 +171,24 @@ class TrainingNeeds:
         if batch.has_backward:
             tried += self.tiled_width * batch.tile_tokens * batch.wide_itemsize
         block = max(saved * copies + self._passing(batch), tried * copies)
-        loss = self._slices(batch) + 8 * model.hidden * batch.tokens * 4
+        loss = max(
+            self._slices(e) + 8 * model.hidden * e.tokens * 4 for e in (batch, batch.at_loss)
+        )
         code = 0 if model.is_on_gpu else _CODE_BYTES
         busiest = max(max(block, loss) + self.update.in_pass, self.update.in_step)
-        return busiest + self._besides(batch) + code
+        return busiest + self._besides(batch) + code + (batch.together - 1) * self._waiting(batch)
 
     def burst(self, batch: Batch) -> int:
         """Returns the most bytes of activations that are made between two matmuls."""
         block = self._passing(batch) + batch.tokens * self._scores(batch)
-        return max(block, self._tried(batch), self._slices(batch)) + self._besides(batch)
+        return max(block, self._tried(batch), self._slices(batch.at_loss)) + self._besides(batch)
+
+    def _waiting(self, batch: Batch) -> int:
+        """Returns what a pass in lockstep holds between two blocks: its embeddings, its hidden
+        states or their gradient, its positions' rotations and its mask."""
+        model = self.footprint
+        mask = 4 * batch.length if batch.has_mask else 0
+        return batch.tokens * (3 * model.hidden * batch.itemsize + 16 * model.head_size + mask)
 
     def _tried(self, batch: Batch) -> int:
         """Returns the measured peak bytes of a block, outside the modules that can be tiled."""
@@ -188,7 +206,13 @@ class TrainingNeeds:
         """Returns the bytes of attention's mask and scores for one token."""
         if self.builds_scores or self.footprint.has_scores(batch.itemsize):
             return batch.length * (4 + 16 * self.footprint.heads)
-        return 4 * batch.length if batch.has_mask or batch.length >= self.window else 0
+        if batch.has_mask or not self.window:
+            return 4 * batch.length
+        if batch.length < self.window:
+            return 0
+        # A band of a sliding window has its own mask, and its own copy of the keys and values.
+        states = 4 * self.footprint.heads * self.footprint.head_size * batch.itemsize
+        return 4 * min(batch.length, 2 * max(self.window, LEAST_BAND)) + states
 
     def _slices(self, batch: Batch) -> int:
         rows = min(self.footprint.vocabulary, logits.slice_rows(batch.tile_tokens))
@@ -238,21 +262,22 @@ class TrainingNeeds:
         pages.usual_reach = pages.lingering - self.held_bytes if self.held_bytes else 0
 
     def matmul_bytes(self, batch: Batch) -> int:
-        return batch.tokens * self.outputs * batch.itemsize
+        return batch.together * batch.tokens * self.outputs * batch.itemsize
 
     def attention_bytes(self, batch: Batch) -> int:
         """Returns the bytes of a fused attention's outputs and sums. Others cannot be kept."""
         model = self.footprint
         if self.builds_scores or model.has_scores(batch.itemsize):
             return 0
-        return self.blocks * batch.tokens * model.heads * (model.head_size * batch.itemsize + 4)
+        tokens = batch.together * batch.tokens
+        return self.blocks * tokens * model.heads * (model.head_size * batch.itemsize + 4)
 
     def pages(self, batch: Batch, saving: Saving | None = None) -> list[int]:
         """Returns the paged bytes of weights, activations, gradients and moments."""
         if not batch.has_backward:
             return [self.paged_bytes, 0, 0, 0]
         block_input = round_up(batch.tokens * self.footprint.hidden * batch.itemsize, ALIGNMENT)
-        saved = self.blocks * block_input
+        saved = batch.together * self.blocks * block_input
         if saving and saving.matmuls:
             saved += self.matmul_bytes(batch)
         if saving and saving.attention:

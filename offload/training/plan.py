@@ -1,11 +1,15 @@
 """What a training run would keep where, and how long a step would take."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from offload.activations.budget import heap_slack
+from offload.base.errors import BudgetError
 from offload.base.sizes import format_size
 from offload.hybrid.planning.update_split import UpdateClocks, UpdateWork, assumed_cpu_rate
 from offload.integrations.blocks import find_blocks
@@ -26,9 +30,12 @@ from offload.training.paged_adapters import page_new_adapters
 from offload.training.ranks import Ranks
 from offload.training.recomputation import Costs, Spare, choose_saving, with_tile
 from offload.training.sharding import Shard
+from offload.training.steps.holding import Holding, Lockstep
 
 _FAR_SLOWDOWN = 4  # of an update whose moments lie on CXL memory (Liaw and Chen, 2025)
 _OUTSIDE_MATMULS = 1.25  # norms, activations and the loss
+_DRIVE_COST = 0.1  # what a second of the drive costs, in wear and CPU, even if nothing waits for it
+_HOLDING_SHARE = 0.875  # of the room; a run measures its process, and may find a little less
 _USES = ("master weights", "saved activations", "gradients", "moments", "frozen weights")
 
 _Row = tuple[str, int, str]  # the tier, the bytes and their use
@@ -75,6 +82,7 @@ class TrainingPlan:
     ranks: int
     kept: list[str]  # what is saved for backward, besides each block's input
     tile: int | None
+    lockstep: Lockstep
     steps: int | None = None
     saves: int = 1  # the number of checkpoints, with the one at the end
 
@@ -82,9 +90,17 @@ class TrainingPlan:
     def step_seconds(self) -> float:
         first = self.compute_seconds / (4 * self.accumulate)
         traffic = self.traffic
+        # In lockstep the drive waits while the passes between the first and the last use a block.
+        alone = self.compute_seconds * max(0, 1 - 2 / self.lockstep.passes)
         update = self._drive_seconds(traffic.update_read, traffic.update_written)
         rest = self._drive_seconds(traffic.read, traffic.written) - update
-        return max(first, update) + max(self.compute_seconds - first, rest)
+        return alone + max(first, update) + max(self.compute_seconds - alone - first, rest)
+
+    @property
+    def cost(self) -> float:
+        """The seconds by which plans for the same step are compared."""
+        drive = self._drive_seconds(self.traffic.read, self.traffic.written)
+        return self.step_seconds + _DRIVE_COST * drive
 
     @property
     def bottleneck(self) -> str:
@@ -119,6 +135,9 @@ class TrainingPlan:
         lines += [f"  {tier:<7} {format_size(n):>8}  {use}" for tier, n, use in self.tiers if n]
         if self.kept:
             lines.append(f"Kept for backward: {' and '.join(self.kept)}")
+        if (together := self.lockstep.passes) > 1:
+            held = format_size(sum(self.lockstep.holding))
+            lines.append(f"{together} passes run together, a block at a time, which takes {held}")
         if self.tile:
             lines.append(f"Feed-forward blocks and the loss take {self.tile:,} tokens at a time")
         lines.append(
@@ -207,8 +226,13 @@ def plan_training(
     accumulate: int = 1,
     choice: Choice | None = None,
     ranks: Ranks | None = None,
+    together: int | None = None,
 ) -> TrainingPlan:
-    """Divides the load plan's budgets among a step's tensors, or raises BudgetError."""
+    """Divides the load plan's budgets among a step's tensors, or raises BudgetError. `together` is
+    the number of passes that run in lockstep, by default the best."""
+    if together is None:
+        step = batch_size, seq_len, accumulate, choice, ranks
+        return _with_best_lockstep(partial(plan_training, load_plan, method, *step))
     inspection, use, budget = load_plan.inspection, load_plan.gpu_use, load_plan.budget
     spec, rates = load_plan.build(has_data=False), load_plan.rates()
     machine, scratch = inspection.hardware.machine, inspection.parsed.scratch
@@ -229,11 +253,14 @@ def plan_training(
     needs = TrainingNeeds.of(model, footprint, top_k, announced_needs(spec.context))
     batch = Batch(batch_size, seq_len, model.dtype.itemsize, has_plain_head(model))
     batch = replace(batch, has_mask=batch_size > 1, has_backward=choice.has_gradients)
+    if batch.has_backward and batch.slices_loss and find_blocks(model):
+        batch = replace(batch, together=min(together, accumulate))
     vram = use.budget.limit - use.least + use.working.least if use and is_on_gpu else None
     batch = with_tile(needs, batch, vram)
     passes = [batch]
     if method.name == "full":  # its last held-out loss is taken in the dtype that it is saved in
         passes.append(replace(batch, itemsize=saved_dtype(inspection).itemsize, has_backward=False))
+        passes[-1] = replace(passes[-1], together=1)
     working, wanted = max(map(needs.activations, passes)) + needs.small_bytes, needs.pages(batch)
     working += footprint.fetched
     purpose = f"Training {spec.needs.name} on {batch_size} x {seq_len} tokens"
@@ -250,6 +277,11 @@ def plan_training(
 
     slack = 0 if is_on_gpu else heap_slack(needs.burst(batch), room)
     frozen = int(needs.frozen_share * spec.needs.tiered_bytes)
+    to_hold = Holding.of(model, in_ram.experts) if batch.together > 1 else Holding()
+    if sum(wanted[: Role.MOMENTS]) + sum(to_hold[1:]) <= vram_room + room - slack:
+        to_hold = to_hold._replace(pages=0)  # They all have places of their own.
+    holding = to_hold.within(int(_HOLDING_SHARE * (room - slack)))
+    room, buffers = room - sum(holding), buffers + sum(holding)
     spare = Spare.beside(sum(wanted) + frozen, vram_room, room - slack + budget.far.limit)
     costs = Costs(model.dtype, None if machine else scratch, rates, is_on_gpu)
     saving = choose_saving(needs, batch, costs, spare) if batch.has_backward else Saving()
@@ -257,6 +289,8 @@ def plan_training(
     wanted = needs.pages(batch, saving)
     room, buffers = room - lingering, buffers + lingering
     fetches = _fetches(needs, batch, saving, bool(lingering))
+    groups, sent = -(-accumulate // batch.together), batch.together * fetches
+    fetches = 2 if batch.together > 1 and holding == to_hold else sent
     places = _Places.of(wanted, frozen, vram_room, room - slack, budget.far)
     spilled = places.drive[:-1]
     tiers = places.rows(
@@ -266,7 +300,7 @@ def plan_training(
 
     seconds = accumulate * _pass_flop(multiplied, needs, batch, saving) / costs.flops
     if rates.gpu and is_on_gpu:
-        seconds = max(seconds, accumulate * places.sent_bytes(fetches) / rates.gpu.link)
+        seconds = max(seconds, groups * places.sent_bytes(sent) / rates.gpu.link)
     update = _update_seconds(rates, is_on_gpu, wanted, places)
     is_striped = any(spilled) and not machine and len(scratch.folders) > 1
     has_to_quantize = spec.quantization and not spec.cached_files
@@ -290,7 +324,7 @@ def plan_training(
         checkpoint_bytes=checkpoint_bytes,
         output_bytes=output_bytes,
         cached_bytes=spec.needs.tiered_bytes if has_to_quantize else 0,
-        traffic=places.traffic(accumulate, fetches),
+        traffic=places.traffic(groups, fetches),
         compute_seconds=seconds + update / ranks.count,
         read_rate=scratch.rates.read if is_striped else rates.drive,
         write_rate=costs.write_rate if any(spilled) else rates.drive,
@@ -299,7 +333,23 @@ def plan_training(
         ranks=ranks.count,
         kept=[name for name, is_kept in results.items() if is_kept],
         tile=batch.tile,
+        lockstep=Lockstep(batch.together, holding),
     )
+
+
+def _with_best_lockstep(plan_for: Callable[[int], TrainingPlan]) -> TrainingPlan:
+    """Tries all of a step's passes together, then half of them, and so on, while that gains."""
+    alone = best = plan_for(1)
+    together = alone.accumulate if alone.traffic.read else 1
+    while together > 1:
+        with suppress(BudgetError):
+            plan = plan_for(together)
+            has_room = any(plan.lockstep.holding)
+            if plan.lockstep.passes == 1 or (best is not alone and plan.cost >= best.cost):
+                break
+            best = plan if has_room and plan.cost < best.cost else best
+        together = -(-together // 2)
+    return best
 
 
 def _fetches(needs: TrainingNeeds, batch: Batch, saving: Saving, lingers: bool) -> float:

@@ -51,7 +51,9 @@ class Pager(Client):
         ring = max(budget.ceiling, ring_for(PAGE_BYTES))
         self.residency = Residency(capacity, ring, gpu, Reader(len(scratch.folders)), budget.far)
         self.resident_slots = PageSlots(self.residency, budget.ceiling)
-        self.page_bytes = self.lingering = 0
+        self.page_bytes = self.lingering = self._room_to_hold = 0
+        self._held: set[Page] = set()  # idle, but the last to leave the ring, and not written yet
+        self._is_holding = False
         self.usual_reach = self._reach = 0  # see `expect`
         self.kept: set[Page] = set()
         self._on_gpu: set[Page] = set()
@@ -155,14 +157,21 @@ class Pager(Client):
             self._governor.run(self._governor.rebalance)
 
     def widen_ring(
-        self, page_bytes: int, lingering: int = 0, purpose: str = "Changing the weights"
+        self,
+        page_bytes: int,
+        lingering: int = 0,
+        purpose: str = "Changing the weights",
+        room_to_hold: int = 0,
     ) -> None:
-        """Makes room for pages of this size, and for `lingering` bytes that await another use."""
+        """Makes room for pages of this size, for `lingering` bytes that await another use, and for
+        those that it will `hold`."""
+        room_to_hold = max(self._room_to_hold, round_up(room_to_hold, ALIGNMENT))
         page_bytes = max(self.page_bytes, round_up(page_bytes, ALIGNMENT))
         lingering = max(self.lingering, round_up(lingering, ALIGNMENT))
-        if (ring := ring_for(page_bytes) + lingering) > self.residency.ring_bytes:
+        if (ring := ring_for(page_bytes) + lingering + room_to_hold) > self.residency.ring_bytes:
             self._governor.set_aside(ring - self.residency.ring_bytes, purpose)
             self.page_bytes, self.lingering = page_bytes, lingering
+            self._room_to_hold = room_to_hold
             self._read_next(())
             with self._failing():
                 while self._idle:
@@ -206,6 +215,18 @@ class Pager(Client):
         bytes of what is there for lingering. Without a `reach` it takes the usual one, and goes on
         in the learned order."""
         self._read_next(pages if reach else itertools.chain(pages, self._following(1)), reach)
+
+    def hold(self, is_holding: bool) -> None:
+        """Writes the held pages. With `is_holding`, it then holds the master weights and the
+        gradients that are leased, so that further passes over a block move none of them."""
+        self._is_holding = is_holding and self._room_to_hold > 0
+        with self._failing():
+            while self._held:
+                self._write_back(self._held.pop())
+
+    def hold_no_more(self) -> None:
+        """Lets each held page go at the end of its next lease."""
+        self._is_holding = False
 
     def gather(self, uses: Sequence[tuple[Page, Access]]) -> None:
         """Finds places in RAM for all of these pages, so that they can be leased together."""
@@ -275,8 +296,9 @@ class Pager(Client):
             self._idle.pop(page, None)
             self._ahead.pop(page, None)
             self._arriving.pop(page, None)
+            self._held.discard(page)
             while not self._admit(page, reads):
-                self._leave_ram(next(iter(self._idle) if self._idle else reversed(self._ahead)))
+                self._leave_ram(next(self._in_order_of_leaving()))
             address = residency.acquire(page)
             if access is not Access.READ:
                 residency.finish_writes(page)
@@ -293,7 +315,9 @@ class Pager(Client):
             with self._failing():
                 if page.resident_slot is None:
                     self._idle[page] = None
-                    if is_for_link and page.is_dirty:
+                    if self._is_holding and page.role in (Role.WEIGHTS, Role.GRADIENTS):
+                        self._held.add(page)
+                    elif is_for_link and page.is_dirty:
                         self._arriving[page] = None
                     else:
                         self._write_back(page)
@@ -315,10 +339,14 @@ class Pager(Client):
             self.residency.load(page)
         return True
 
+    def _in_order_of_leaving(self) -> Iterator[Page]:
+        pages = itertools.chain(self._idle, reversed(self._ahead))
+        return itertools.chain((each for each in pages if each not in self._held), self._held)
+
     def _admit_all(self, uses: Sequence[tuple[Page, Access]], own: set[Page]) -> bool:
         for page, access in uses:
             while not self._admit(page, page.has_data and access is not Access.OVERWRITE):
-                others = (e for e in (*self._idle, *reversed(self._ahead)) if e not in own)
+                others = (each for each in self._in_order_of_leaving() if each not in own)
                 if (other := next(others, None)) is None:
                     return False
                 self._leave_ram(other)
@@ -342,11 +370,12 @@ class Pager(Client):
             self._next = page
             if page.is_placed and page.has_data and not page.is_leased:
                 while not self._admit(page, reads=True):
-                    oldest = next(iter(self._idle), None)
+                    oldest = next((each for each in self._idle if each not in self._held), None)
                     if oldest is None or oldest.is_dirty or not residency.is_written(oldest):
                         return
                     self._leave_ram(oldest)
-                if page.resident_slot is None and page not in self._ahead:
+                is_in_place = page in self._ahead or page in self._held
+                if page.resident_slot is None and not is_in_place:
                     self._idle.pop(page, None)
                     self._ahead[page] = None
                     room -= page.size
@@ -380,6 +409,7 @@ class Pager(Client):
         self._arriving.pop(page, None)
         self._idle.pop(page, None)
         self._ahead.pop(page, None)
+        self._held.discard(page)
         if page.resident_slot is not None:
             self.resident_slots.free(page)
             self.kept.remove(page)
