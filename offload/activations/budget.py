@@ -99,6 +99,11 @@ class ActivationBudget:
         """Stays the same from the end of one pass to the next, unless the claim was touched."""
         return self.passes, self._restarts, self._claim, len(self.others)
 
+    def resize_vocabulary(self, tokens: int) -> None:
+        self.footprint = self._with_scores = replace(self._with_scores, vocabulary=tokens)
+        self._tiled = replace(self._tiled, vocabulary=tokens)
+        self._start_anew(None)
+
     def enter_pass(self) -> None:
         self.is_in_pass = True
 
