@@ -98,7 +98,8 @@ class TrainingNeeds:
     width: int  # elements in and out of the widest block's matmuls, for a token
     tiled_width: int  # the part of that in modules that can run a tile at a time
     tiled_kinds: frozenset[type]  # the classes of those modules
-    outputs: int  # elements out of all blocks' matmuls, for a token
+    outputs: int  # elements out of all blocks' matmuls but the experts', for a token
+    expert_outputs: int  # elements that all layers of experts keep for backward, for a token
     adapter_bytes: int  # what a block's adapters save for a token
     builds_scores: bool
     paged_bytes: int  # the size of the paged master weights
@@ -132,6 +133,9 @@ class TrainingNeeds:
         def width_of(*modules: nn.Module) -> int:
             return sum(sum(pair) for each in modules for pair in _matmuls(each, experts, head))
 
+        outputs = sum(size for each in blocks for size, _ in _matmuls(each, experts, head))
+        stacked = [each for block in blocks for each in block.modules() if _has_stacks(each)]
+        of_stacks = [[size for size, _ in _matmuls(each, experts, head)] for each in stacked]
         width = max(map(width_of, blocks or [model]))
         rests = [width_of(each) - width_of(*find_tiled(each, untiled)) for each in blocks]
         is_batched = footprint.token_copies > 0  # such experts take all tokens for each expert
@@ -145,7 +149,8 @@ class TrainingNeeds:
             width,
             0 if is_batched else width - max(rests, default=width),
             frozenset(kind_of(e) for block in blocks for e in find_tiled(block, untiled)),
-            sum(outputs for each in blocks for outputs, _ in _matmuls(each, experts, head)),
+            outputs - sum(map(sum, of_stacks)),
+            sum(sum(sizes) - sizes[-1] + sizes[-1] // experts for sizes in of_stacks),
             max(map(_adapter_bytes, blocks or [model])),
             # The CPU's fused attention has no dropout.
             builds_scores=drops and not footprint.is_on_gpu,
@@ -264,6 +269,10 @@ class TrainingNeeds:
     def matmul_bytes(self, batch: Batch) -> int:
         return batch.together * batch.tokens * self.outputs * batch.itemsize
 
+    def expert_bytes(self, batch: Batch) -> int:
+        """Returns the bytes of the experts' first matmuls' results, and of their weighted sums."""
+        return batch.tokens * self.expert_outputs * batch.itemsize
+
     def attention_bytes(self, batch: Batch) -> int:
         """Returns the bytes of a fused attention's outputs and sums. Others cannot be kept."""
         model = self.footprint
@@ -280,6 +289,8 @@ class TrainingNeeds:
         saved = batch.together * self.blocks * block_input
         if saving and saving.matmuls:
             saved += self.matmul_bytes(batch)
+        if saving and (saving.experts or saving.matmuls):
+            saved += self.expert_bytes(batch)
         if saving and saving.attention:
             saved += self.attention_bytes(batch)
         gradients = self.paged_bytes - self.update.dropped_gradients
@@ -300,6 +311,11 @@ def _frozen_share(model: nn.Module) -> float:
         if isinstance(each, OffloadedTensor) and "lora_" not in name:
             sizes[each.requires_grad] += each.numel()
     return sizes[False] / max(1, sum(sizes))
+
+
+def _has_stacks(module: nn.Module) -> bool:
+    own = dict(module.named_parameters(recurse=False))
+    return "down_proj" in own and own["down_proj"].ndim == 3
 
 
 def _matmuls(block: nn.Module, experts: int, head: nn.Module | None) -> Iterator[list[int]]:

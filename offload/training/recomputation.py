@@ -1,5 +1,6 @@
 """What a pass keeps for backward, and what it computes again: whichever takes less time."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -71,7 +72,11 @@ class Costs:
 
 
 def choose_saving(needs: TrainingNeeds, batch: Batch, costs: Costs, spare: Spare) -> Saving:
-    """Returns what blocks should keep. Attention comes first, unless sequences are short."""
+    """Returns what blocks should keep. Experts come first, since their weights would be read again.
+    Attention is next, unless sequences are short."""
+    nbytes = needs.expert_bytes(batch)
+    if experts := costs.favours_saving(nbytes, math.inf, spare):
+        spare = Spare(spare.vram - nbytes, spare.host - nbytes)
     flop = 2 * batch.length * _ATTENTION_SLOWDOWN
     is_costly = flop >= min(needs.footprint.hidden, _COSTLY_FLOP)
     nbytes = needs.attention_bytes(batch) if is_costly else 0
@@ -79,7 +84,7 @@ def choose_saving(needs: TrainingNeeds, batch: Batch, costs: Costs, spare: Spare
     if attention:
         spare = Spare(spare.vram - nbytes, spare.host - nbytes)
     matmuls = costs.favours_saving(needs.matmul_bytes(batch), 2 * needs.footprint.hidden, spare)
-    return Saving(True, matmuls, attention, batch.tile)
+    return Saving(True, matmuls, attention, batch.tile, experts)
 
 
 def with_tile(needs: TrainingNeeds, batch: Batch, vram_room: int | None) -> Batch:
