@@ -1,6 +1,7 @@
 """The methods of a model that would move or copy all of its weights, and their replacements."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,21 +10,24 @@ from transformers import GenerationMixin, PreTrainedModel
 from offload.base.errors import UsageError
 from offload.base.sizes import MB
 from offload.devices.registry import device_types
+from offload.engine.parts import Parts
+from offload.engine.resizing import resize_table
 from offload.engine.saving import save_pretrained
 from offload.integrations.generation_setup import adjust_logits_processors
 from offload.integrations.model_facts import has_added_adapter, output_head
 from offload.integrations.patching import replace_method, surround
 from offload.integrations.sampling import follow_llama_cpp, quicken
-from offload.tensor.context import TensorContext
+from offload.integrations.vocabulary import take_over_resizing
 
 _LEAST_GUARDED_BYTES = MB
 
 
 def replace_methods(
-    model: Any, context: TensorContext, stored_dtype: torch.dtype | None, fuses: bool
+    model: Any, parts: Parts, stored_dtype: torch.dtype | None, fuses: bool
 ) -> None:
     """Replaces the methods that would move or copy all the weights. `stored_dtype` is the
     checkpoint's, if the model's was chosen only for speed."""
+    context = parts.context
     chosen, gpu = getattr(model, "dtype", None), context.gpu_device
 
     def save(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -62,6 +66,7 @@ def replace_methods(
     methods |= {name: mover(name) for name in device_types() if hasattr(model, name)}
     if isinstance(model, PreTrainedModel):
         methods["save_pretrained"] = save
+        take_over_resizing(model, partial(resize_table, parts))
     if isinstance(model, GenerationMixin):
         adjust_logits_processors(model, adjust)
     for name, method in methods.items():

@@ -83,7 +83,7 @@ def start_runtime(
     flatten_inputs_of_plain_head(model)
     if parts.neurons:
         parts.neurons.take_over(model)
-    replace_methods(model, parts.context, settings.stored_dtype, settings.options.fuse)
+    replace_methods(model, parts, settings.stored_dtype, settings.options.fuse)
     note_stored_precision(model, settings.stored_dtype)
     savers: list[Callable[[], object]] = [runner.monitor.observed.report]
     if settings.expert_profile:
