@@ -14,12 +14,14 @@ from offload.experts.layer import ExpertLayer, Steps
 from offload.experts.runner import ExpertRunner, Lookahead
 from offload.hybrid.paged_matmul import is_in_backward
 from offload.hybrid.split import Splitter
+from offload.kernels.cuda.training.experts import LayerPass
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block, Matrix, start_matmul
 from offload.kernels.mixture_training import TrainingWork
 from offload.kernels.neurons import NativeBlock, Part
 from offload.memory.cyclic import CyclicStream, Span
 from offload.memory.governor import Governor
+from offload.memory.gpu.exchange import Exchange
 from offload.memory.paging.saved_activations import SavedActivations
 from offload.tensor.weight import Weight
 
@@ -56,6 +58,10 @@ class WeightMatmul:
     @property
     def uses_gpu(self) -> bool:
         return self._splitter is not None
+
+    @property
+    def exchange(self) -> Exchange | None:
+        return self._splitter.exchange if self._splitter else None
 
     @property
     def lookahead_depth(self) -> int:
@@ -134,6 +140,21 @@ class WeightMatmul:
         """Runs frozen experts forward or backward. `claim_experts` comes first."""
         assert self._experts
         self._governor.run(self._experts.traced, self._experts.train, layer, work)
+
+    def claim_cpu_share(self, layer: ExpertLayer, x: torch.Tensor) -> int:
+        """Claims a layer's activations on the GPU, and returns the RAM that the CPU's part has."""
+        assert layer.shape is not None
+        up, footprint = layer.shape.up, self._activation_budget.footprint
+        return footprint.matmul(self.claim_experts(layer, x), up.inputs, up.outputs, x.itemsize)
+
+    def train_experts_on_gpu(
+        self, layer: ExpertLayer, chosen: torch.Tensor, work: LayerPass, cpu_bytes: int
+    ) -> None:
+        """Runs frozen experts forward or backward. `claim_cpu_share` comes first."""
+        assert self._experts
+        assert self._experts.gpu_training
+        run = self._experts.gpu_training.run
+        self._governor.run(self._experts.traced, run, layer, chosen, work, cpu_bytes)
 
     def count_fused(self, nbytes: int, seconds: float, attention_seconds: float) -> None:
         """Counts a fused step's matmuls, which ran without this class."""
