@@ -87,17 +87,21 @@ void bind_training(nb::module_& module) {
                      array_at<float>(wide_x),
                      trained_lora_of(up),
                      trained_lora_of(down),
-                     {at(gradient), array_at<float>(wide_gradient), array_at<float>(for_weights)},
-                     {}};
+                     {at(gradient), array_at<float>(wide_gradient), array_at<float>(for_weights)}};
       });
   module.def(
       "train_expert",
       [](int isa, int threads, const ExpertShape& shape, const ListedRouting& listed,
-         Training training, const Expert& expert, nb::handle read) {
+         Training training, const Expert& expert, nb::handle read, nb::handle gate) {
         training.read = [&](ExpertMatrix matrix, Matmul& matmul) {
           const nb::gil_scoped_acquire gil;
           read(int(matrix), nb::cast(&matmul, nb::rv_policy::reference));
         };
+        if (!gate.is_none())
+          training.gate = [&](float* products, float* activated, Index rows, bool is_backward) {
+            const nb::gil_scoped_acquire gil;
+            gate(uintptr_t(products), uintptr_t(activated), rows, is_backward);
+          };
         Routing routing = routing_of(listed);
         routing.training = &training;
         const Kernels& kernels = supported_kernels().at(isa);
@@ -105,6 +109,7 @@ void bind_training(nb::module_& module) {
           run_experts_backward(kernels, threads, shape, routing, {&expert});
         else run_experts(kernels, threads, shape, routing, {&expert});
       },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
       WithoutGil());
   module.def("clear_rows", [](uintptr_t table, Index count, Index length) {
     for (Index n = 0; n < count; ++n) std::fill_n(array_at<float*>(table)[n], length, 0.f);

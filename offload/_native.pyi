@@ -115,6 +115,7 @@ def train_expert(
     training: Training,
     expert: Expert,
     read: Callable[[int, Matmul], None],
+    gate: Callable[[int, int, int, bool], None] | None,
     /,
 ) -> None: ...
 def clear_rows(table: int, count: int, length: int, /) -> None: ...

@@ -122,15 +122,20 @@ private:
   }
 
   void activate() {
+    const bool is_foreign = training_ && training_->gate;
     const auto starts_after = [](Index row, const Job* job) { return row < job->first_row; };
     parallel_for(rows_, threads_for(rows_ * up_width_), [&](Index row) {
       const Job* job = *(std::upper_bound(jobs_.begin(), jobs_.end(), row, starts_after) - 1);
       float *products = &products_[row * up_width_], *target = &activated_[row * shape_.width];
       add_up_bias(kernels_, shape_, *job->expert, products);
       if (training_ && training_->products) save(products, job->pairs[row - job->first_row]);
+      if (is_foreign) return;
       apply_gate(kernels_, shape_, products, target);
       if (narrows_) kernels_.narrow_to_bf16(target, activated(row), shape_.width);
     });
+    if (!is_foreign) return;
+    training_->gate(products_.get(), activated_.get(), rows_, false);
+    if (narrows_) kernels_.narrow_to_bf16(activated_.get(), activated(0), rows_ * shape_.width);
   }
 
   void save(const float* products, Index pair) const {

@@ -39,14 +39,20 @@ void gate_backward(const Kernels& kernels, const Gate gate, const float* __restr
       }
     }
     for (Index i = 0; i < count; ++i) {
-      const bool is_cut = (from[i * Step] > gate.limit) | (value[i] > gate.cap);
-      to[i * Step] = is_cut ? 0.f : given[i] * slope[i];
+      const float passed = given[i] * slope[i], uncapped = value[i] > gate.cap ? 0.f : passed;
+      slope[i] = from[i * Step] > gate.limit ? 0.f : uncapped;
     }
-    for (Index i = 0; gate.has_up && i < count; ++i) {
-      const float up = from[up_at + i * Step], for_up = given[i] * std::min(value[i], gate.cap);
-      to[i * Step] *= std::max(std::min(up, gate.up_limit), -gate.up_limit) + gate.up_offset;
-      to[up_at + i * Step] = std::fabs(up) > gate.up_limit ? 0.f : for_up;
+    if (gate.has_up) {
+      for (Index i = 0; i < count; ++i) {
+        const float up = from[up_at + i * Step], most = gate.up_limit, cap = gate.cap;
+        const float for_up = given[i] * (value[i] > cap ? cap : value[i]);
+        const float below = up > most ? most : up;
+        slope[i] *= (below < -most ? -most : below) + gate.up_offset;
+        value[i] = std::fabs(up) > most ? 0.f : for_up;
+      }
+      for (Index i = 0; i < count; ++i) to[up_at + i * Step] = value[i];
     }
+    for (Index i = 0; i < count; ++i) to[i * Step] = slope[i];
   }
 }
 
@@ -68,7 +74,7 @@ public:
 
   void run() {
     multiply_down();
-    for_rows([&](const RowTask& task) { pass_gate(task); });
+    training_->gate ? pass_foreign_gate() : for_rows([&](const RowTask& task) { pass_gate(task); });
     multiply_up();
     if (up_.lora.rank) for_rows([&](const RowTask& task) { pass_lora(up_, task, false); });
     add_up(for_x_.get(), false);
@@ -146,41 +152,65 @@ private:
     }
   }
 
-  void pass_gate(const RowTask& task) {
-    thread_local std::vector<float> products, bias;
-    const Index width = shape_.width, hidden = shape_.hidden, *pairs = &task.job->pairs[task.first];
+  void load_products(const RowTask& task, Index n, float* target) const {
     const FormatKernels& saved = kernels_.formats[int(training_->products_format)];
-    const char* down_bias = task.job->expert->down_bias;
-    products.resize(up_width_);
-    const auto load_products = [&](Index n) {
-      saved.widen(training_->products + saved.bytes(pairs[n] * up_width_), products.data(),
-                  up_width_);
-      return products.data();
-    };
-    for (Index n = 0; n < task.count; ++n)
-      apply_gate(kernels_, shape_, load_products(n), down_.x[task.row(n)]);
+    const Index pair = task.job->pairs[task.first + n];
+    saved.widen(training_->products + saved.bytes(pair * up_width_), target, up_width_);
+  }
+
+  // Completes the gradient of what `down` took, and gives those of the routing's weights.
+  void pass_weights(const RowTask& task) {
     if (down_.lora.rank) pass_lora(down_, task, true);
     float by_bias[kTaskRows] = {};
-    if (down_bias) {
-      bias.resize(hidden);
+    if (const char* stored = task.job->expert->down_bias) {
+      std::vector<float> bias(shape_.hidden);
       float* row = bias.data();
-      kernels_.formats[int(shape_.bias_format)].widen(down_bias, row, hidden);
-      kernels_.rank.dots(listed(down_.for_out, task), {&row, 1}, hidden, by_bias);
+      kernels_.formats[int(shape_.bias_format)].widen(stored, row, shape_.hidden);
+      kernels_.rank.dots(listed(down_.for_out, task), {&row, 1}, shape_.hidden, by_bias);
     }
     for (Index n = 0; n < task.count; ++n) {
-      const Index row = task.row(n);
-      float *gradient = down_.for_x[row], by_matmul;
-      kernels_.rank.dots({&gradient, 1}, {&down_.x[row], 1}, width, &by_matmul);
-      training_->gradient.for_weights[pairs[n]] = by_matmul + by_bias[n];
-      const float weight = routing_.weights[pairs[n]];
+      const Index pair = task.job->pairs[task.first + n], width = shape_.width;
+      float *gradient = down_.for_x[task.row(n)], by_matmul;
+      kernels_.rank.dots({&gradient, 1}, {&down_.x[task.row(n)], 1}, width, &by_matmul);
+      training_->gradient.for_weights[pair] = by_matmul + by_bias[n];
+      const float weight = routing_.weights[pair];
       for (Index i = 0; i < width; ++i) gradient[i] *= weight;
-      if (shape_.rotation.block) rotate(shape_.rotation, gradient, width, true);
-      (shape_.gate.interleaved ? gate_backward<2> : gate_backward<1>)(kernels_, shape_.gate,
-                                                                      load_products(n), gradient,
-                                                                      up_.for_out[row], width);
-      if (narrowed_)
-        kernels_.narrow_to_bf16(up_.for_out[row], &narrowed_[2 * row * up_width_], up_width_);
     }
+  }
+
+  void pass_gate(const RowTask& task) {
+    thread_local std::vector<float> products;
+    products.resize(up_width_);
+    for (Index n = 0; n < task.count; ++n) {
+      load_products(task, n, products.data());
+      apply_gate(kernels_, shape_, products.data(), down_.x[task.row(n)]);
+    }
+    pass_weights(task);
+    const auto backward = shape_.gate.interleaved ? gate_backward<2> : gate_backward<1>;
+    for (Index n = 0; n < task.count; ++n) {
+      const Index row = task.row(n);
+      if (shape_.rotation.block) rotate(shape_.rotation, down_.for_x[row], shape_.width, true);
+      load_products(task, n, products.data());
+      backward(kernels_, shape_.gate, products.data(), down_.for_x[row], up_.for_out[row],
+               shape_.width);
+    }
+    narrow(task);
+  }
+
+  void pass_foreign_gate() {
+    for_rows([&](const RowTask& task) {
+      for (Index n = 0; n < task.count; ++n) load_products(task, n, up_.for_out[task.row(n)]);
+    });
+    training_->gate(for_products_.get(), activated_.get(), rows_, false);
+    for_rows([&](const RowTask& task) { pass_weights(task); });
+    training_->gate(for_products_.get(), for_activated_.get(), rows_, true);
+    for_rows([&](const RowTask& task) { narrow(task); });
+  }
+
+  void narrow(const RowTask& task) const {
+    const Index first = task.row(0) * up_width_;
+    if (narrowed_)
+      kernels_.narrow_to_bf16(&for_products_[first], &narrowed_[2 * first], task.count * up_width_);
   }
 
   void write_factors_gradients() const {

@@ -26,6 +26,11 @@ enum class ExpertMatrix : int { gate = -1, up = 0, down = 1 };
 // Passes every row of one of an expert's matrices to the matmul. It may block or throw.
 using MatrixReader = std::function<void(ExpertMatrix, Matmul&)>;
 
+// A gate that has no kernel. It fills so many rows of `activated` from those of `products`. If it
+// `is_backward`, it replaces the products with their gradient, given the other's. It may throw.
+using ForeignGate =
+    std::function<void(float* products, float* activated, Index rows, bool is_backward)>;
+
 // The gradient of a layer's output, and where that of the routing's weights goes.
 struct OutputGradient {
   const char* data = nullptr; // [tokens][hidden], in x's format; null in the forward pass
@@ -41,7 +46,8 @@ struct Training {
   float* wide_x; // as floats
   TrainedLora up, down;
   OutputGradient gradient;
-  MatrixReader read; // for a single expert that streams, whose blocks are then not used
+  MatrixReader read = {}; // for a single expert, whose blocks are then not used
+  ForeignGate gate = {};  // in place of the shape's
 
   bool is_backward() const { return gradient.data != nullptr; }
 };

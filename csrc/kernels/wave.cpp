@@ -125,14 +125,22 @@ void Wave::for_rows(const std::function<void(const RowTask&)>& action) const {
 // The work is divided by columns, since two experts may add to the same token.
 void Wave::add_up(const float* values, bool is_output) const {
   const Index hidden = shape_.hidden;
-  parallel_for(ceil_div(hidden, kSummedColumns), threads_for(rows_ * hidden / 2), [&](Index task) {
+  const int threads = threads_for(rows_ * hidden / 2);
+  const Index step = round_up(ceil_div(hidden, threads), kMaxLanes);
+  parallel_for(ceil_div(hidden, step), threads, [&](Index task) {
+    const Index first = task * step, end = std::min(first + step, hidden);
+    std::vector<Adder> adders;
     for (const Job* job : jobs_) {
       const char* bias = is_output ? job->expert->down_bias : nullptr;
-      const Adder adder(kernels_, shape_.bias_format, bias, task * kSummedColumns, hidden);
-      for (Index row = 0; row < job->rows(); ++row)
-        adder.add(values + (job->first_row + row) * hidden,
-                  is_output ? routing_.weights[job->pairs[row]] : 1.f,
-                  routing_.sums + job->tokens[row] * hidden);
+      adders.clear();
+      for (Index column = first; column < end; column += kSummedColumns)
+        adders.emplace_back(kernels_, shape_.bias_format, bias, column, end);
+      for (Index row = 0; row < job->rows(); ++row) {
+        const float weight = is_output ? routing_.weights[job->pairs[row]] : 1.f;
+        for (const Adder& adder : adders)
+          adder.add(values + (job->first_row + row) * hidden, weight,
+                    routing_.sums + job->tokens[row] * hidden);
+      }
     }
   });
 }

@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from offload.base import native
 from offload.experts.layer import Expert, ExpertLayer
 from offload.experts.ram import RamCache
 from offload.formats.native_table import has_kernel
 from offload.kernels.isa import Isa
-from offload.kernels.mixture import is_native, locate, native_shape
-from offload.kernels.mixture_training import TrainingWork
+from offload.kernels.mixture import ExpertShape, is_native, locate
+from offload.kernels.mixture_training import TrainingWork, can_train, train_expert
 
 _BIASES = 2, 3  # their places among an expert's parts
 
@@ -24,12 +23,11 @@ class CpuTraining:
 
     def can_run(self, layer: ExpertLayer, dtype: torch.dtype) -> bool:
         has_kernels = self._isa.index is not None and has_kernel(dtype)
-        return has_kernels and all(each and is_native(each) for each in layer.shapes)
+        return has_kernels and all(each and can_train(each) for each in layer.shapes)
 
-    @property
-    def runs_whole(self) -> bool:
-        """Whether the core's own cache holds the experts."""
-        return self._ram.native is not None and self._ram.slot_count > 0
+    def runs_whole(self, layer: ExpertLayer) -> bool:
+        """Whether the core runs the layer by itself."""
+        return all(map(self._is_fused, layer.shapes))
 
     def run_whole(self, work: TrainingWork) -> None:
         """Runs all the experts that were requested, each as it arrives."""
@@ -37,11 +35,15 @@ class CpuTraining:
 
     def run(self, work: TrainingWork, experts: Sequence[Expert]) -> None:
         """Runs these experts, which RAM has just delivered."""
-        if self.runs_whole:
+        if all(self._is_fused(expert.shape) for expert in experts):
             self._run_cached(work, [expert.number for expert in experts])
             return
         for expert in experts:
-            self._run_streaming(work, expert)
+            self._run_one(work, expert)
+
+    def _is_fused(self, shape: ExpertShape | None) -> bool:
+        is_cached = self._ram.native is not None and self._ram.slot_count > 0
+        return is_cached and shape is not None and is_native(shape)
 
     def _run_cached(self, work: TrainingWork, numbers: list[int] | None) -> None:
         assert self._ram.native
@@ -49,10 +51,10 @@ class CpuTraining:
         threads = torch.get_num_threads()
         self._ram.native.train(self._isa.index, threads, work.routing.listed(), work.core, numbers)
 
-    def _run_streaming(self, work: TrainingWork, expert: Expert) -> None:
+    def _run_one(self, work: TrainingWork, expert: Expert) -> None:
+        """Also serves an expert that streams, and a gate that only the model's code knows."""
         ram, shape, blocks = self._ram, expert.shape, expert.blocks(0)
         assert shape is not None
-        assert self._isa.index is not None
         places = _BIASES if shape.bias_dtype else ()
         biases = [ram.copy(expert, expert.parts[place]) for place in places]
         for place, bias in zip(places, biases, strict=True):
@@ -61,12 +63,4 @@ class CpuTraining:
         def read(place: int, matmul: Any) -> None:
             ram.read(expert, expert.parts[place], matmul.multiply)
 
-        native.core.train_expert(
-            self._isa.index,
-            torch.get_num_threads(),
-            native_shape(shape, self._isa.rounds),
-            work.routing.listed(),
-            work.core,
-            locate(expert.index, blocks),
-            read,
-        )
+        train_expert(self._isa, shape, work, locate(expert.index, blocks), read)

@@ -101,7 +101,7 @@ class ExpertRunner:
         for lora, matrix in ((work.up, layer.shape.up), (work.down, layer.shape.down)):
             if lora and idle:
                 lora.clear_gradients(idle, matrix)
-        if self.cpu_training.runs_whole:
+        if self.cpu_training.runs_whole(layer):
             self.cpu_training.run_whole(work)
             return
         for batch in batches:

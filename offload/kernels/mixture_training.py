@@ -1,15 +1,18 @@
 """What the core takes to run a layer of frozen experts with gradients, forward or backward."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from offload.base import native
 from offload.formats.native_table import format_number
+from offload.kernels.gate import Gate
+from offload.kernels.isa import Isa
 from offload.kernels.matmul import Matrix
-from offload.kernels.mixture import Routing
+from offload.kernels.mixture import ExpertShape, Routing, is_native, native_shape
 
 
 class FactorRows(NamedTuple):
@@ -52,6 +55,7 @@ class TrainingWork:
     down: TrainedLora | None
     gradient: torch.Tensor | None = None  # of the output, in x's dtype
     for_weights: torch.Tensor | None = None  # float32 zeros, which get the weights' gradient
+    activate: Callable[[torch.Tensor], torch.Tensor] | None = None  # for a gate that has no kernel
 
     @cached_property
     def core(self) -> Any:
@@ -76,6 +80,50 @@ class TrainingWork:
 def products_dtype(dtype: torch.dtype) -> torch.dtype:
     """Returns the dtype in which the products of such activations wait for the backward pass."""
     return dtype if dtype is torch.bfloat16 else torch.float32
+
+
+def can_train(shape: ExpertShape) -> bool:
+    """Whether `train_expert` can run such an expert."""
+    return is_native(_with_any_gate(shape))
+
+
+def train_expert(
+    isa: Isa, shape: ExpertShape, work: TrainingWork, located: Any, read: Callable[[int, Any], None]
+) -> None:
+    """Runs one expert, of which only the biases need be where it is `located`. `read` is given a
+    matrix's place among the expert's parts, and a matmul to which it must pass that one's rows."""
+    assert isa.index is not None
+    own = native_shape(_with_any_gate(shape), isa.rounds)
+    gate = None if shape.gate else partial(_run_gate, shape, work)
+    threads, routing = torch.get_num_threads(), work.routing.listed()
+    native.core.train_expert(isa.index, threads, own, routing, work.core, located, read, gate)
+
+
+def _with_any_gate(shape: ExpertShape) -> ExpertShape:
+    """Gives a shape that has no gate a stand-in, from which the core takes only the widths."""
+    if shape.gate:
+        return shape
+    width, outputs = shape.down.inputs, shape.up.outputs
+    gate = Gate(has_up=outputs > width) if outputs in (width, 2 * width) else None
+    return shape._replace(gate=gate, rotation=None)
+
+
+def _run_gate(
+    shape: ExpertShape, work: TrainingWork, first: int, second: int, rows: int, is_backward: bool
+) -> None:
+    """This is the ForeignGate of csrc/kernels/mixture_training.h."""
+    assert work.activate
+    products, activated = (
+        native.tensor_at(address, 4 * rows * width).view(torch.float32).view(rows, width)
+        for address, width in ((first, shape.up.outputs), (second, shape.down.inputs))
+    )
+    with torch.set_grad_enabled(is_backward), torch.autocast("cpu", enabled=False):
+        given = products.detach().requires_grad_(is_backward)
+        found = work.activate(given.to(work.routing.x.dtype, copy=True)).float()
+    if is_backward:
+        products.copy_(*torch.autograd.grad(found, given, activated))
+    else:
+        activated.copy_(found)
 
 
 def _address(tensor: torch.Tensor | None) -> int:

@@ -78,9 +78,9 @@ class _Call(LayerCall, Ordered):
         super().__init__()
         self.layer, self._calling = layer, found.calling
         self._matmul, self._order = matmul, order
-        self._stacks = [
-            (n, each.offloaded_storage.origin, each.view_of) for n, each in found.stacks.items()
-        ]
+        self._stacks = {
+            n: (each.offloaded_storage.origin, each.view_of) for n, each in found.stacks.items()
+        }
         self.stack_names = [*found.stacks][:2]  # of up and down
         self.is_routed = found.calling is Calling.ROUTED
         self.adapted: AdaptedExperts | None = None  # set when adapters are loaded
@@ -186,7 +186,7 @@ class _Call(LayerCall, Ordered):
         return x.ndim == 2 and x.shape[1] == shape.up.inputs and all(each.numel() for each in args)
 
     def _tensors_of(self, module: Any) -> list[Any]:
-        return [getattr(module, name, None) for name, _, _ in self._stacks]
+        return [getattr(module, name, None) for name in self._stacks]
 
     def _is_inference(self, module: Any, args: tuple[Any, ...]) -> bool:
         """Whether the call needs no gradient or autocast, and PEFT adds nothing to it."""
@@ -195,7 +195,7 @@ class _Call(LayerCall, Ordered):
 
     def _are_stored(self, tensors: list[Any], x: torch.Tensor) -> bool:
         """Whether the stacks are those of the checkpoint, in x's dtype and on its device."""
-        for tensor, (_, origin, layout) in zip(tensors, self._stacks, strict=True):
+        for tensor, (origin, layout) in zip(tensors, self._stacks.values(), strict=True):
             if type(tensor) is not OffloadedTensor or tensor.view_of != layout:
                 return False
             storage = tensor.offloaded_storage
@@ -208,6 +208,10 @@ class _Call(LayerCall, Ordered):
         tensors, adapters = map(list, zip(*map(adapters_of, self._tensors_of(module)), strict=True))
         if (self.adapted and self.adapted.is_used) or not all(map(torch.is_tensor, tensors)):
             return None
+        # The functions give no gradient to a weight of the gate's, and know no norm.
+        others = (e for name, e in module.named_parameters() if name not in self._stacks)
+        if any(e.requires_grad for e in others) or getattr(module, "has_post_expert_norm", False):
+            return None
         takes_rows = getattr(module, "is_transposed", True)
         is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         if is_trained or not self._are_stored(tensors, x):
@@ -217,15 +221,13 @@ class _Call(LayerCall, Ordered):
         if not self._matmul.can_train_experts(self.layer, x):
             return None
         up, down = (_stack_lora(each[0], takes_rows) if each else None for each in adapters[:2])
-        return FrozenExperts(self._matmul, self.layer, up, down)
+        gate = partial(activate, module, self._calling)
+        return FrozenExperts(self._matmul, self.layer, up, down, gate)
 
     def _in_pages(
         self, module: Any, tensors: list[Any], x: torch.Tensor, takes_rows: bool
     ) -> Experts | None:
-        """Returns what runs stacks that are being trained, unless the gate has weights too."""
-        has_own_weights = len([*module.parameters()]) > len(tensors)
-        if has_own_weights or getattr(module, "has_post_expert_norm", False):
-            return None
+        """Returns what runs stacks that are being trained."""
         if any((each.dtype, each.device) != (x.dtype, x.device) for each in tensors):
             return None
         pairs = zip(tensors[:2], tensors[2:] or (None, None), strict=True)

@@ -1,6 +1,6 @@
 """A layer of frozen experts as one autograd function, with LoRA's factors applied inside it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,7 @@ class FrozenExperts(NamedTuple):
     layer: ExpertLayer
     up: StackLora | None
     down: StackLora | None
+    activate: Callable[[torch.Tensor], torch.Tensor]  # the model's own, for a gate without a kernel
 
     def __call__(
         self, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
@@ -55,7 +56,8 @@ class FrozenExperts(NamedTuple):
         routing = Routing.of(x, chosen, weights)
         with reading_rows(self.factors) as tables:
             up, down = self._loras(tables, [None] * len(tables))
-            self.matmul.train_experts(self.layer, TrainingWork(routing, products, up, down))
+            work = TrainingWork(routing, products, up, down, activate=self.activate)
+            self.matmul.train_experts(self.layer, work)
         return routing.sums.to(x.dtype)
 
     def backward(
@@ -72,7 +74,7 @@ class FrozenExperts(NamedTuple):
         gradient, for_weights = gradient.contiguous(), torch.zeros_like(routing.weights)
         with rows_and_gradients(self.factors) as (tables, gradients):
             up, down = self._loras(tables, gradients)
-            work = TrainingWork(routing, products.contiguous(), up, down, gradient, for_weights)
+            work = TrainingWork(routing, products, up, down, gradient, for_weights, self.activate)
             self.matmul.train_experts(self.layer, work)
         for_factors = (each.for_autograd() if each else None for each in gradients)
         return [routing.sums.to(x.dtype), for_weights.to(weights.dtype), *for_factors]

@@ -87,7 +87,7 @@ class PagedStack(NamedTuple):
 
 
 class TrainedExperts(NamedTuple):
-    """A layer's two stacks, and the model's own activation, which has no weights."""
+    """A layer's two stacks, and the model's own activation, in which nothing is trained."""
 
     matmul: WeightMatmul
     up: PagedStack

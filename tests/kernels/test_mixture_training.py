@@ -1,6 +1,7 @@
 """The experts' kernels for training, against torch's autograd in float64."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,13 +9,12 @@ from support.definitions import GATES
 from support.stored_weights import random_weight
 from support.tiny import relative_error
 
-from offload.base import native
 from offload.formats.encodings import QUANT_TYPES
 from offload.kernels.gate import recognise
 from offload.kernels.isa import available_isas, choose_isa
 from offload.kernels.matmul import Matrix
-from offload.kernels.mixture import ExpertShape, Routing, locate, native_shape
-from offload.kernels.mixture_training import FactorRows, TrainedLora, TrainingWork
+from offload.kernels.mixture import ExpertShape, Routing, locate
+from offload.kernels.mixture_training import FactorRows, TrainedLora, TrainingWork, train_expert
 from offload.kernels.rotation import Rotation
 
 NATIVE = [choose_isa(name) for name in available_isas() if name != "torch"]
@@ -63,15 +63,11 @@ def table_of(factor):
 def run(isa, shape, work, experts):
     for index, (parts, *_) in enumerate(experts):
         blocks = [[(part.data_ptr(), 0, len(part))] for part in parts]
-        native.core.train_expert(
-            isa.index,
-            torch.get_num_threads(),
-            native_shape(shape, False),
-            work.routing.listed(),
-            work.core,
-            locate(index, blocks),
-            lambda place, matmul, blocks=blocks: matmul.multiply(blocks[place]),
-        )
+
+        def read(place, matmul, blocks=blocks):
+            matmul.multiply(blocks[place])
+
+        train_expert(replace(isa, rounds=False), shape, work, locate(index, blocks), read)
 
 
 @pytest.mark.parametrize("isa", NATIVE, ids=lambda isa: isa.name)

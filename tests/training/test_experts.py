@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from support.mixed_types import with_low_bit_experts
 from support.mixtures import write_mixture
 from support.tiny import relative_error
 from support.training import FLOAT32, batch, ours, plain, train, values_of, with_lora
 
 import offload
+from offload.engine.runtime import runtime_of
 from offload.layers import expert_forward
 from offload.training import paged_adapters
 from offload.training import runner as training_runner
@@ -129,3 +131,42 @@ def test_two_adapters_at_once_take_the_models_own_code(folder_of):
         model.base_model.set_adapter(["default", "other"])
         found.append(gradients_of(model))
     assert_close(*found)
+
+
+@pytest.mark.usefixtures("grouped_only")
+@pytest.mark.parametrize("count", [0, 4])
+def test_a_gate_without_a_kernel_is_the_models_own(count, tmp_path, slots):
+    write_mixture(tmp_path, "mixtral", experts=4, layers=2, hidden_act="mish")
+    slots(count)
+    models = offload.load(tmp_path, **FLOAT32), plain(tmp_path)
+    assert_close(*(gradients_of(adapted(each)) for each in models))
+
+
+@pytest.mark.parametrize(("keeps", "reads"), [(True, 2), (False, 3)])
+def test_an_expert_whose_results_are_kept_is_read_once_in_each_direction(
+    keeps, reads, folder_of, slots, monkeypatch
+):
+    slots(2)
+    monkeypatch.setattr(training_runner, "choose_saving", lambda *_: Saving(True, experts=keeps))
+    model, inputs = adapted(offload.load(folder_of("qwen3_5_moe_text"), **FLOAT32)), batch(0)
+    with torch.no_grad():
+        model(**inputs)
+    uses = offload.stats(model).experts.uses
+    model(**inputs).loss.backward()
+    assert offload.stats(model).experts.uses == (1 + reads) * uses
+
+
+def test_backward_reads_ahead_what_the_earlier_layer_needs_and_nothing_else(folder_of, slots):
+    slots(8)
+    model = adapted(offload.load(folder_of("qwen3_moe"), **FLOAT32))
+    counts = runtime_of(model).parts.mixture.ram.cache.counts
+    loss = model(**batch(0, size=1, length=6)).loss
+    before = counts.prefetches, counts.right_prefetches
+    loss.backward()
+    assert counts.prefetches - before[0] == counts.right_prefetches - before[1] > 0
+
+
+@pytest.mark.usefixtures("grouped_only")
+def test_packed_experts_of_mixed_types_give_the_gradients_of_their_values(tmp_path):
+    models = (adapted(offload.load(each, **FLOAT32)) for each in with_low_bit_experts(tmp_path)[:2])
+    assert_close(*(gradients_of(each) for each in models))
