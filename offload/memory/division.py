@@ -6,7 +6,10 @@ from typing import NamedTuple
 from offload.memory.client import NO_CACHE, Client
 from offload.memory.cyclic import CyclicStream
 from offload.memory.far_tier import NO_FAR_TIER, FarTier
-from offload.memory.resident_sets import Demand
+from offload.memory.resident_sets import USUAL_RING_BYTES, Demand
+
+_READ_AHEAD_SHARE = 0.75  # of the weights' RAM, at most, goes to a cache's reading ahead
+_BUFFER_SHARE = 3  # The weights' buffers take this part of the room for pages, at most.
 
 
 class CacheDemand(NamedTuple):
@@ -15,6 +18,7 @@ class CacheDemand(NamedTuple):
     least: int
     total: int
     dense_share: Callable[[int, Demand], int]
+    read_ahead: int = 0  # the room that it needs to overlap its reads with other work
 
 
 class Allowance(NamedTuple):
@@ -30,7 +34,8 @@ def divide_weights(
     """Returns the allowances of the dense weights and of the cache. Their buffers stay in RAM, and
     both have the same share of the rest on the far tier."""
     far = tier.part_of(demand.total + cache.total, demand.cycle + cache.total, ram, far_room)
-    dense = cache.dense_share(ram + far, demand)
+    ahead = min(cache.read_ahead, cache.total, int(_READ_AHEAD_SHARE * ram))
+    dense = min(cache.dense_share(ram + far, demand), max(demand.least, ram + far - ahead))
     dense_held = min(dense, demand.total)
     cached = ram + far - dense_held
     dense_kept = max(0, dense_held - demand.least)
@@ -39,6 +44,15 @@ def divide_weights(
     cache_far = min(cache_kept, far - dense_far)
     cache_ram = min(cached - cache_far, ram - (dense_held - dense_far))
     return Allowance(dense - dense_far, dense_far), Allowance(cache_ram, cache_far)
+
+
+def buffer_bytes(room: int, demand: Demand, cache: CacheDemand) -> int:
+    """Returns the part of the `room` beyond their least that frozen weights get before any page
+    does. Without it their reads would overlap nothing, which costs more than a page's traffic."""
+    if not cache.read_ahead:
+        return 0
+    wanted = min(demand.total, USUAL_RING_BYTES) + min(cache.read_ahead, cache.total)
+    return max(0, min(wanted - demand.least - cache.least, room // _BUFFER_SHARE))
 
 
 class HostWeights(Client):
@@ -73,6 +87,13 @@ class HostWeights(Client):
     @property
     def far_bytes(self) -> int:
         return self.stream.far_bytes + self._cache.far_bytes
+
+    def read_ahead(self, nbytes: int) -> None:
+        """From the next `resize` on, keeps so many bytes for the cache to read ahead into."""
+        self._cache_demand = self._cache_demand._replace(read_ahead=nbytes)
+
+    def buffers_within(self, room: int) -> int:
+        return buffer_bytes(room, self.stream.demand, self._cache_demand)
 
     def ready_bytes(self) -> int:
         return self.stream.ready_bytes() + self._cache.ready_bytes()

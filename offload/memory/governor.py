@@ -139,8 +139,9 @@ class Governor(Ledger, Locked):
 
     @property
     def room_for_pages(self) -> int:
-        """The bytes of RAM and far memory that are left with the weights at their least."""
-        return self.allowance - self.least + self.budget.far.limit
+        """The bytes of RAM and far memory that are left if the weights get only their buffers."""
+        room = self.allowance - self.least
+        return room - self.weights.buffers_within(room) + self.budget.far.limit
 
     @property
     def held_bytes(self) -> int:
@@ -160,8 +161,9 @@ class Governor(Ledger, Locked):
         """Resizes every client, the weights last. It may be called only within `run`."""
         weights, far = self.weights, self.budget.far.limit
         ram = self.allowance - self.least + weights.least  # without what is set aside
+        least = weights.least + weights.buffers_within(ram - weights.least)
         for client in self._clients[1:]:
-            client.resize(ram - weights.least, far, ram + far - weights.total)
+            client.resize(ram - least, far, ram + far - weights.total)
             in_ram, in_far = client.taken
             ram, far = ram - in_ram, far - in_far
         weights.resize(ram, far)

@@ -199,7 +199,8 @@ class TrainingNeeds:
         """Returns the measured peak bytes of a block, outside the modules that can be tiled."""
         if (trial := self.footprint.trial) is None:
             return 0
-        each = trial.training_bytes(batch.length, batch.has_backward, self.tiled_kinds)
+        is_on_gpu = self.footprint.is_on_gpu
+        each = trial.training_bytes(batch.length, batch.has_backward, self.tiled_kinds, is_on_gpu)
         return with_heap_holes(batch.size * each)
 
     def _passing(self, batch: Batch) -> int:
