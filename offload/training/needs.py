@@ -272,7 +272,7 @@ class TrainingNeeds:
 
     def expert_bytes(self, batch: Batch) -> int:
         """Returns the bytes of the experts' first matmuls' results, and of their weighted sums."""
-        return batch.tokens * self.expert_outputs * batch.itemsize
+        return batch.together * batch.tokens * self.expert_outputs * batch.itemsize
 
     def attention_bytes(self, batch: Batch) -> int:
         """Returns the bytes of a fused attention's outputs and sums. Others cannot be kept."""
