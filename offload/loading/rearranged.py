@@ -7,7 +7,7 @@ matrices that are stored under a rotation, or without their scale.
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 from typing import cast
 
 import torch
@@ -40,12 +40,13 @@ def rearranged(
             return order().to(device)
 
     @cache
-    def runs_on(order: Order, device: torch.device) -> torch.Tensor:
+    def runs_on(order: Order, device: torch.device, undoes: bool) -> torch.Tensor:
         with torch.inference_mode(False):
-            return _order_of_runs(order()).to(device)
+            runs = _order_of_runs(order())
+            return (runs.argsort() if undoes else runs).to(device)
 
-    def reorder(x: torch.Tensor, order: Order) -> torch.Tensor:
-        runs = runs_on(order, x.device)
+    def reorder(x: torch.Tensor, order: Order, undoes: bool = False) -> torch.Tensor:
+        runs = runs_on(order, x.device, undoes)
         by_run = x.reshape(-1, len(runs), x.shape[-1] // len(runs))
         return by_run.index_select(1, runs).view(x.shape)
 
@@ -61,7 +62,13 @@ def rearranged(
         out = torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
         return reorder(out, rows) if rows else out
 
-    direct_matmul = DirectMatmul(multiply, shape) if len(shape) == 2 else None
+    def multiply_transposed(x: torch.Tensor, *operands: OffloadedTensor) -> torch.Tensor:
+        x = reorder(x, rows, undoes=True) if rows else x
+        shares = x.split([len(each) for each in operands], -1)
+        out = reduce(torch.add, map(_transposed_matmul, shares, operands))
+        return reorder(out, columns, undoes=True) if columns else out
+
+    direct_matmul = DirectMatmul(multiply, multiply_transposed, shape) if len(shape) == 2 else None
     return _made_by(compute, parts, shape, direct_matmul)
 
 
@@ -92,8 +99,16 @@ def latent_projection(keys: OffloadedTensor, values: OffloadedTensor) -> Offload
         rest = _matmul(flat, own_values).view(len(flat), heads, value_size)
         return torch.cat([found, rest], 2).view(*x.shape[:-1], shape[0])
 
+    def multiply_transposed(
+        x: torch.Tensor, own_keys: OffloadedTensor, own_values: OffloadedTensor
+    ) -> torch.Tensor:
+        of_keys, rest = x.reshape(-1, heads, key_size + value_size).split([key_size, value_size], 2)
+        found = torch.einsum("thk,hrk->tr", of_keys, own_keys.read(x.device))
+        return (found + _transposed_matmul(rest.flatten(1), own_values)).view(*x.shape[:-1], rank)
+
     copied = keys.offloaded_storage.bytes_to_read(keys.view_of) + 2 * keys.numel()
-    return _made_by(compute, [keys, rows], shape, DirectMatmul(multiply, shape, copied))
+    direct_matmul = DirectMatmul(multiply, multiply_transposed, shape, copied)
+    return _made_by(compute, [keys, rows], shape, direct_matmul)
 
 
 def unrotated(stored: OffloadedTensor, rotation: Rotation) -> OffloadedTensor:
@@ -111,7 +126,7 @@ def _mapped(
     restore: Callable[[torch.Tensor], torch.Tensor],
     multiply: Callable[[torch.Tensor, OffloadedTensor], torch.Tensor],
 ) -> OffloadedTensor:
-    """Returns the weight each of whose rows `restore` makes from the stored one."""
+    """Returns the weight each of whose rows the linear map `restore` makes from the stored one."""
 
     def compute(device: torch.device) -> torch.Tensor:
         values = stored.read(device).float()
@@ -120,9 +135,12 @@ def _mapped(
     def look_up(indices: torch.Tensor, own: OffloadedTensor) -> torch.Tensor:
         return restore(embedding(indices, own))
 
+    def multiply_transposed(x: torch.Tensor, own: OffloadedTensor) -> torch.Tensor:
+        return restore(_transposed_matmul(x, own))
+
     shape = tuple(stored.shape)
-    direct_matmul = DirectMatmul(multiply, shape, look_up=look_up) if len(shape) == 2 else None
-    made = _made_by(compute, [stored], shape, direct_matmul)
+    direct_matmul = DirectMatmul(multiply, multiply_transposed, shape, look_up=look_up)
+    made = _made_by(compute, [stored], shape, direct_matmul if len(shape) == 2 else None)
     return made.lazy_copy(stored.dtype, stored.device)
 
 
@@ -161,3 +179,7 @@ def _made_by(
 def _matmul(x: torch.Tensor, weight: OffloadedTensor) -> torch.Tensor:
     out = weight.linear(x, None)
     return linear(x, weight.read(x.device)) if out is None else out
+
+
+def _transposed_matmul(x: torch.Tensor, weight: OffloadedTensor) -> torch.Tensor:
+    return _matmul(x, cast(OffloadedTensor, weight.t()))

@@ -155,8 +155,11 @@ class OffloadedTensor(torch.Tensor):
         matmul = origin.direct_matmul if isinstance(origin, Conversion) else None
         if not (matmul and storage.context.is_started) or storage.is_changed:
             return None
-        is_whole = self.view_of.shape == matmul.shape and self.view_of.is_contiguous
-        return matmul if is_whole else None
+        shape, stride, offset = self.view_of
+        if shape == matmul.shape and self.view_of.is_contiguous:
+            return matmul
+        is_transposed = (shape[::-1], stride, offset) == (matmul.shape, (1, matmul.shape[1]), 0)
+        return matmul.transposed() if is_transposed else None
 
     def _as_operand(self) -> Operand | None:
         weight = self.offloaded_storage.weight

@@ -65,9 +65,14 @@ class DirectMatmul(NamedTuple):
     """Multiplies by a converted matrix without making it."""
 
     multiply: Callable[..., torch.Tensor]  # takes x, and then the conversion's inputs
+    multiply_transposed: Callable[..., torch.Tensor]  # the same for a gradient, in backward
     shape: tuple[int, ...]
     copied_bytes: int = 0  # the bytes of the inputs that it reads in full
     look_up: Callable[..., torch.Tensor] | None = None  # takes rows' indices, and then the inputs
+
+    def transposed(self) -> "DirectMatmul":
+        rows, columns = self.shape
+        return DirectMatmul(self.multiply_transposed, self.multiply, (columns, rows))
 
 
 class Conversion(NamedTuple):
