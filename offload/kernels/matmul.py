@@ -49,7 +49,7 @@ class NativeMatmul:
         narrows = x.dtype is torch.bfloat16 and not transposed
         out_dtype = torch.bfloat16 if narrows else torch.float32
         self._out = x.new_empty((*x.shape[:-1], outputs), dtype=out_dtype)
-        x = x.contiguous()
+        x = self._x = x.contiguous()  # A transposed weight's tiles read it until the end.
         bias = None if bias is None else bias.contiguous()
         self._matmul = native.core.Matmul(
             isa.index,

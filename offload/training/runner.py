@@ -16,6 +16,7 @@ from offload.engine.parts import Parts
 from offload.engine.runtime import runtime_of
 from offload.integrations.blocks import find_blocks
 from offload.integrations.keywords import cache_in
+from offload.integrations.lora_linear import speed_up_lora
 from offload.integrations.model_facts import output_head
 from offload.integrations.patching import replaced_forward, with_forwards
 from offload.integrations.peft_patches import adapt_experts, surround_peft_saving
@@ -191,6 +192,7 @@ class TrainingRunner:
                 make_trainable(parameter)
         for block in find_blocks(model):
             self._blocks.install(block)
+            speed_up_lora(block)
         return saving
 
     def _require_all(self, purpose: str, nbytes: int) -> None:

@@ -82,3 +82,12 @@ def test_a_token_gets_the_same_sums_among_any_others_and_on_any_threads():
         torch.set_num_threads(threads)
     assert torch.equal(*results)
     assert torch.equal(multiply(choose_isa(), x[690:691], Q4_K, rows, 512), results[0][690:691])
+
+
+def test_activations_that_had_to_be_copied_outlive_the_call_that_took_them():
+    rows, x = random_rows(Q4_K, 64, 256), torch.randn(20, 128)[:, :64]
+    matmul = start_matmul(choose_isa(), x, Matrix(Q4_K, 64, 256, True), None)
+    others = [torch.full((20, 64), torch.nan) for _ in range(50)]  # These would reuse its memory.
+    matmul.multiply([(rows.data_ptr(), 0, 64)])
+    assert torch.equal(matmul.result(), multiply(choose_isa(), x.clone(), Q4_K, rows, 256))
+    del others
