@@ -20,8 +20,9 @@ from offload.training.runner import training_runner_of
 from offload.training.steps.batches import MicroBatch
 
 LENGTHS = 5, 61, 1, 30, 2
-SAFE = ["llama", "gemma2", "gpt_oss", "qwen3_moe"]
-MORE = "gpt2 opt mistral gemma3_text phi3 deepseek_v3 granitemoe mixtral olmo3"
+SAFE = ["llama", "gemma2", "gpt_oss", "qwen3_moe", "qwen3_5_moe_text"]
+MORE = "gpt2 opt mistral gemma3_text gemma4_text phi3 deepseek_v3 llama4_text "
+MORE += "qwen3_next falcon_h1 granitemoehybrid nemotron_h lfm2 kimi_linear mamba2"
 
 
 def slow(names):
@@ -73,7 +74,11 @@ def assert_same(found, wanted):
 @pytest.mark.parametrize("kind", SAFE + slow(MORE))
 def test_a_packed_row_gives_the_gradients_of_padded_ones(kind, folder_of):
     model = offload.load(folder_of(kind), train=True, **FLOAT32)
-    options = {"output_router_logits": True} if kind in ("qwen3_moe", "gpt_oss") else {}
+    options = (
+        {"output_router_logits": True}
+        if kind in ("qwen3_moe", "gpt_oss", "qwen3_5_moe_text")
+        else {}
+    )
     row = flattened(sequences(), return_flash_attn_kwargs=True)
     found = gradients(model, row | options)
     assert_same(found, gradients(plain(folder_of(kind)), padded(sequences()) | options))

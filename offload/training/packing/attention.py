@@ -101,6 +101,12 @@ class _SplitMask(Deferred):
         self.rows, self.window = rows, window
         self._later_band: torch.Tensor | None = None  # the mask of each band but the first
 
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        """Models often cut a mask to the size that it has already."""
+        cuts = zip(index if isinstance(index, tuple) else (index,), self.shape, strict=False)
+        is_whole = all(type(cut) is slice and len(range(size)[cut]) == size for cut, size in cuts)
+        return self if is_whole else self.value()[index]
+
     def attend(self, theirs: Callable[..., Any], *states: torch.Tensor) -> torch.Tensor:
         """Takes the query, keys and values as transformers does, and returns its output."""
         groups = [(row, len([*alike])) for row, alike in itertools.groupby(self.rows)]
