@@ -21,10 +21,12 @@ from offload.training.ranks import Ranks
 from offload.training.runner import training_runner_of
 from offload.training.sharding import Shard
 from offload.training.steps.batches import MicroBatch
+from offload.training.steps.holding import Lockstep
 from offload.training.steps.objectives import Objective
 from offload.training.steps.schedule import Schedule
 
 _MOST_SKIPS = 5  # skipped steps in a row that end the run
+_ONE_AT_A_TIME = Lockstep()
 
 
 class Stopped(OffloadError):
@@ -60,11 +62,17 @@ class Loop:
         must_stop: Callable[[], bool],
         choice: Choice,
         ranks: Ranks,
+        lockstep: Lockstep = _ONE_AT_A_TIME,
     ) -> None:
         """`base` is the transformers model, which `model` may wrap."""
         self._model, self._schedule, self._objective = model, schedule, objective
         self._must_stop, self._ranks = must_stop, ranks
         self._base, self._runner = base, training_runner_of(base)
+        self._together = lockstep.passes
+        if lockstep.passes > 1:
+            from offload.training.steps.lockstep import BlockByBlock  # It needs greenlet.
+
+            self._block_by_block = BlockByBlock(base, lockstep.holding)
         self.optimizer = choice.make(model, schedule.lr, schedule.weight_decay, schedule.seed)
         self.optimizer.use_shard(Shard(ranks, model, find_blocks(base), schedule.passes(ranks)))
         balances = getattr(base.config, "router_aux_loss_coef", 0)
@@ -81,11 +89,8 @@ class Loop:
         last_good = done
         for step, chosen in zip(range(done + 1, schedule.steps + 1), order, strict=False):
             start = time.perf_counter()
-            # torch's generator on a CPU takes only 32 bits.
-            entropy = numpy.random.SeedSequence([schedule.seed, step, self._ranks.rank])
-            torch.manual_seed(int(entropy.generate_state(1)[0]))
             self._model.train(self._objective.has_dropout)
-            means, tokens = self._means(corpus, chosen, is_training=True)
+            means, tokens = self._means(corpus, chosen, step)
             lr = schedule.rate_at(step)
             for group in optimizer.param_groups:
                 group["lr"] = lr
@@ -102,26 +107,32 @@ class Loop:
         """Returns the mean loss, as "loss", and the objective's metrics."""
         self._model.eval()
         with torch.no_grad():
-            return self._means(corpus, examples, is_training=False)[0]
+            return self._means(corpus, examples, None)[0]
 
     def batches_of(self, corpus: Corpus, chosen: Sequence[int]) -> list[MicroBatch]:
         """Returns this rank's share of the examples, as its passes take them."""
+        return [*map(self._without_padding, self._padded_batches(corpus, chosen))]
+
+    def _padded_batches(self, corpus: Corpus, chosen: Sequence[int]) -> list[MicroBatch]:
         own, size = chosen[self._ranks.rank :: self._ranks.count], self._schedule.batch_size
         return [MicroBatch.padded(corpus, own[at : at + size]) for at in range(0, len(own), size)]
 
     def _means(
-        self, corpus: Corpus, chosen: Sequence[int], is_training: bool
+        self, corpus: Corpus, chosen: Sequence[int], step: int | None
     ) -> tuple[dict[str, float], int]:
-        """Returns the loss and the metrics over the examples of all ranks, and their tokens."""
+        """Returns the loss and the metrics over the examples of all ranks, and their tokens. With
+        a `step`, it also takes their gradient."""
         ranks, objective = self._ranks, self._objective
-        batches = self.batches_of(corpus, chosen)
+        batches = self._padded_batches(corpus, chosen)
         own_tokens = sum(sum(each.lengths) for each in batches)
         weight, tokens = ranks.sum(sum(map(objective.weight, batches)), own_tokens)
-        options = self._options if is_training else {}
+        options = self._options if step else {}
         mean, stops = 0.0, False
         metrics: dict[MicroBatch, list[float]] = {}
 
         def loss_of(batch: MicroBatch) -> torch.Tensor:
+            if step:
+                self._seed(step, batches.index(batch))
             share = objective.weight(batch) / weight
             loss = objective.loss(self._model, batch, options)
             metrics[batch] = [share * each for each in loss.metrics]
@@ -130,12 +141,13 @@ class Loop:
         try:
             self._check()
             batches = [*map(self._without_padding, batches)]
-            for batch in batches:
-                loss = partial(loss_of, batch)
-                mean += self._learn(loss, batch is batches[-1]) if is_training else loss().item()
+            if step:
+                mean = self._learn(loss_of, batches)
+            else:
+                mean = sum(loss_of(each).item() for each in batches)
         except Stopped:  # the other ranks may not have seen the signal, and wait for this one
             stops = True
-        if is_training:
+        if step:
             self.optimizer.shard.finish_reducing()
         sums = [sum(each[at] for each in metrics.values()) for at in range(len(objective.metrics))]
         stopping, *means = ranks.sum(stops, mean, *sums)
@@ -149,13 +161,30 @@ class Loop:
         is_packed = batch.has_padding and packer.is_worth_packing(self._base, tokens)
         return batch.packed() if is_packed else batch
 
-    def _learn(self, loss_of: Callable[[], torch.Tensor], is_last: bool) -> float:
-        if isinstance(self.optimizer, ZerothOrder):
-            return self.optimizer.measure(loss_of)
-        with self.optimizer.shard.reducing() if is_last else nullcontext():
-            loss = loss_of()
-            loss.backward()
-        return loss.item()
+    def _seed(self, step: int, index: int) -> None:
+        """Gives a pass its own random numbers, so that its dropout is the same in lockstep."""
+        entropy = numpy.random.SeedSequence([self._schedule.seed, step, self._ranks.rank])
+        # torch's generator on a CPU takes only 32 bits.
+        torch.manual_seed(int(entropy.generate_state(index + 1)[index]))
+
+    def _learn(
+        self, loss_of: Callable[[MicroBatch], torch.Tensor], batches: list[MicroBatch]
+    ) -> float:
+        """Returns the sum of the batches' losses, and adds their gradients to the step's."""
+        optimizer, total = self.optimizer, 0.0
+        if isinstance(optimizer, ZerothOrder):
+            return sum(optimizer.measure(partial(loss_of, each)) for each in batches)
+        for start in range(0, len(batches), self._together):
+            group = batches[start : start + self._together]
+            with optimizer.shard.reducing() if group[-1] is batches[-1] else nullcontext():
+                if len(group) > 1:
+                    tokens = max(each.inputs["input_ids"].numel() for each in group)
+                    losses_of = [partial(loss_of, each) for each in group]
+                    total += self._block_by_block.backward(losses_of, tokens)
+                else:
+                    (loss := loss_of(group[0])).backward()
+                    total += loss.item()
+        return total
 
     def _check(self, *_: object) -> None:
         if self._must_stop():

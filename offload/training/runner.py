@@ -1,8 +1,8 @@
 """What happens around a forward pass whose weights are being trained."""
 
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,6 @@ from offload.integrations.model_facts import output_head
 from offload.integrations.patching import replaced_forward, with_forwards
 from offload.integrations.peft_patches import adapt_experts, surround_peft_saving
 from offload.integrations.trl_loss import take_over_trl_loss
-from offload.memory.ledger import Ledger
 from offload.memory.paging.page import Role
 from offload.tensor.gradients import make_trainable
 from offload.tensor.offloaded import OffloadedTensor
@@ -76,6 +75,7 @@ class TrainingRunner:
         context = parts.context
         self._blocks = Recomputing(context.isa, context.matmul, parts.paging, self._claim_again)
         self.packer = Packer(model, parts.footprint)
+        self._together = 1  # the passes that are running in lockstep
         self._latest: tuple[str, Batch]  # a pass's purpose and batch
         self._small, self._in_vram = object(), object()  # keys of claims on the ledger
 
@@ -103,6 +103,31 @@ class TrainingRunner:
                 return None
         return lambda forward: self._run(model, module, forward, given, cache is not None)
 
+    @contextmanager
+    def in_lockstep(self, passes: int, join: logits.Join) -> Iterator[None]:
+        """Surrounds so many forward passes that take turns. Their losses go through `join`."""
+        try:
+            self._together = passes
+            self._activation_budget.enter_pass()
+            with self._lazy_logits(self._model(), join):
+                yield
+        finally:
+            self._activation_budget.leave_pass()
+            self._together = 1
+
+    def _lazy_logits(
+        self, model: Any, join: logits.Join | None = None
+    ) -> AbstractContextManager[None]:
+        head: Any = output_head(model)
+        if not logits.has_plain_head(model) or replaced_forward(head):  # An outer pass did this.
+            return nullcontext()
+
+        def run(hidden: torch.Tensor) -> torch.Tensor:
+            ledger, tile = self._activation_budget.ledger, self._blocks.saving.tile
+            return logits.lazy_logits(head, ledger, tile, hidden, join)
+
+        return with_forwards({head: run})
+
     def _run(
         self, model: Any, module: Any, forward: Any, given: dict[str, Any], has_cache: bool
     ) -> Any:
@@ -121,11 +146,11 @@ class TrainingRunner:
         saving = self._prepare(model, module, _as_attended(whole, layout), recomputes)
         try:
             activation_budget.enter_pass()
-            ledger, on_square = activation_budget.ledger, partial(self._cover_square, whole)
+            on_square = partial(self._cover_square, whole)
             with (
                 self._blocks.passing(saving, attention.attending if layout.splits else nullcontext),
                 attention.masking(layout.numbers, on_square) if layout.splits else nullcontext(),
-                _lazy_logits(model, ledger, saving.tile) if has_labels else nullcontext(),
+                self._lazy_logits(model) if has_labels else nullcontext(),
             ):
                 return forward(options)
         finally:
@@ -143,7 +168,7 @@ class TrainingRunner:
         if mask is not None and not (torch.is_tensor(mask) and mask.ndim == 2 and mask.all()):
             has_mask = True  # transformers drops only a mask that hides nothing.
         sizes = shapes[0][0], max(shape[1] for shape in shapes), model.dtype.itemsize
-        return Batch(*sizes, slices_loss, has_mask, has_backward)
+        return Batch(*sizes, slices_loss, has_mask, has_backward, together=self._together)
 
     def _needs_of(self, model: Any) -> TrainingNeeds:
         update, untiled = announced_needs(self._context), self._blocks.untiled
@@ -264,10 +289,3 @@ def _require_something_to_train(given: dict[str, Any]) -> None:
             "This model is in training mode, and all of its weights are frozen. Load it with "
             "train=True, add an adapter, or call model.eval()."
         )
-
-
-def _lazy_logits(model: Any, ledger: Ledger, tile: int | None) -> AbstractContextManager[None]:
-    head: Any = output_head(model)
-    if not logits.has_plain_head(model) or replaced_forward(head):  # An outer pass did this.
-        return nullcontext()
-    return with_forwards({head: partial(logits.lazy_logits, head, ledger, tile)})
