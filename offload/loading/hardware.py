@@ -20,7 +20,7 @@ from offload.formats.encodings import QUANT_TYPES, Encoding, QuantType
 from offload.graph.gpu.shared import FUSED_PATHS
 from offload.hybrid.planning.needs import Needs
 from offload.kernels import on_device
-from offload.kernels.cuda import matmul, matmul_check, matvec, recurrent, trust
+from offload.kernels.cuda import matmul, matmul_check, matvec, recurrent, recurrent_backward, trust
 from offload.kernels.cuda.decoders import has_decoder
 from offload.kernels.isa import Isa, choose_isa
 from offload.kernels.matmul import Matrix
@@ -98,7 +98,7 @@ class Hardware:
     def run_self_tests(self, encodings: Collection[Encoding], dtype: torch.dtype) -> None:
         """Runs all the self-tests that a model with such weights needs, in one process."""
         if gpu := self.gpu:
-            paths = [*FUSED_PATHS, recurrent.PATH]
+            paths = [*FUSED_PATHS, recurrent.PATH, recurrent_backward.PATH]
             for each in sorted(filter(has_decoder, encodings), key=str):
                 paths.append(matvec.path_of(each))
                 if matmul.can_multiply(gpu, dtype, Matrix(each, 0, 0, transposed=False)):
@@ -109,7 +109,8 @@ class Hardware:
     @property
     def has_recurrent_kernels(self) -> bool:
         """Whether they passed in `run_self_tests`. A described machine's are taken to."""
-        return self.gpu is None or trust.has_passed(self.gpu, recurrent.PATH)
+        gpu, paths = self.gpu, (recurrent.PATH, recurrent_backward.PATH)
+        return gpu is None or all(trust.has_passed(gpu, each) for each in paths)
 
     def test_gpu(self, quant_types: Sequence[QuantType]) -> bool:
         """Says whether the GPU's kernels take all these formats. A described machine's do."""

@@ -16,7 +16,7 @@ from offload.hybrid.planning import gpu_use
 from offload.hybrid.planning.gpu_use import GpuUse
 from offload.hybrid.planning.placement import Placement
 from offload.hybrid.planning.scheduler import Scheduler
-from offload.kernels.cuda import recurrent, trust
+from offload.kernels.cuda import recurrent, recurrent_backward, trust
 from offload.loading import hardware
 from offload.machine.description import read_machine
 from offload.memory.gpu.staging_ring import RingShape
@@ -29,7 +29,7 @@ def tested_card():
     """Later cards find these outcomes in the cache, whatever a test breaks on purpose."""
     card = registry.open_gpu(CUDA, 0) if torch.cuda.is_available() else Card()
     self_test.run_tests(card, COMMON_PATHS)
-    trust.failure_of(card, *FUSED_PATHS, recurrent.PATH)
+    trust.failure_of(card, *FUSED_PATHS, recurrent.PATH, recurrent_backward.PATH)
 
 
 @pytest.fixture

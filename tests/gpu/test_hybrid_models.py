@@ -1,4 +1,4 @@
-"""Hybrid models on a GPU use offload's recurrent kernels, and give transformers' logits."""
+"""Hybrid models on a GPU use offload's recurrent kernels, and give transformers' results."""
 
 import pytest
 import torch
@@ -52,6 +52,21 @@ def test_prompts_and_steps_match_transformers(gpu, tmp_path, model_type, dtype):
     load_and_compare(tmp_path, model_type, dtype)
     if hasattr(gpu, "kernels"):  # The stand-in counts them.
         assert all(gpu.kernels[each] > 4 for each in ("convolution", SCANS[model_type]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", SCANS)
+def test_gradients_match_transformers(gpu, tmp_path, model_type):
+    require_type(model_type)
+    reference = write_causal_lm(tmp_path, model_type).from_pretrained(tmp_path, dtype=torch.float32)
+    ids, gradients = token_ids(2, 21), []
+    for model in (offload.load(tmp_path, dtype=torch.float32, train=True), reference):
+        model.train()(ids, labels=ids, use_cache=False).loss.backward()
+        small = (each for each in model.parameters() if each.ndim == 1 or each.shape[1] == 1)
+        gradients.append(torch.cat([each.grad.cpu().flatten() for each in small]))
+    assert relative_error(*gradients) < 1e-4
+    if hasattr(gpu, "kernels"):
+        assert gpu.kernels["reverse_rows_kernel"]
 
 
 def test_after_a_failed_self_test_the_models_code_runs_and_is_budgeted(standin, tmp_path):
