@@ -28,6 +28,7 @@ from offload.loading.planning import LoadPlan, Purpose, Workload, plan_load
 from offload.machine.system import peak_process_bytes
 from offload.training.checkpoint.file import checksum
 from offload.training.loop import Loop
+from offload.training.lora.stored import take_over
 from offload.training.methods import apply_method
 from offload.training.output import Output, Unwritten
 from offload.training.plan import plan_training, saved_dtype
@@ -97,7 +98,9 @@ def _run(request: Request, loading: Options, output: Output, ranks: Ranks) -> di
     base = _load(load_plan)
     try:
         torch.manual_seed(asked.seed)
-        model = apply_method(base, method, runtime_of(base).settings.trainable, reads_stored=True)
+        model = apply_method(base, method, runtime_of(base).settings.trainable)
+        if method.stored:
+            take_over(model, method.stored)
         result = _result_of(model, inspection, data)
         arithmetic = {
             "dtype": plan.dtype,

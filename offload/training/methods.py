@@ -6,7 +6,7 @@ from typing import Any
 from offload.base.errors import UsageError
 from offload.loading.adapter_files import AdapterFiles
 from offload.training.lora.new import LoraShape, add_adapters, set_dropout
-from offload.training.lora.stored import add_adapters_like, load_for_training
+from offload.training.lora.stored import add_adapters_like
 
 # Each value of --method, with the weights that it trains and whether it learns from preferences.
 _METHODS = {
@@ -53,17 +53,15 @@ class Method:
         return 2 if self.is_dpo else 1
 
 
-def apply_method(
-    model: Any, method: Method, trainable: frozenset[str], reads_stored: bool = False
-) -> Any:
+def apply_method(model: Any, method: Method, trainable: frozenset[str]) -> Any:
     """Returns the model, or PEFT's wrapper with its adapters. A stored adapter gives only its
-    shapes, which is all that a plan needs, unless `reads_stored`."""
+    shapes here, which is all that a plan needs."""
     if method.name == "full":
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in trainable)
         return model
     if method.stored:
-        adapted = (load_for_training if reads_stored else add_adapters_like)(model, method.stored)
+        adapted = add_adapters_like(model, method.stored)
     else:
         adapted = add_adapters(model, method.rank, method.shape)
     if method.dropout is not None:

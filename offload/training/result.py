@@ -22,7 +22,7 @@ from offload.loading.inspection import Inspection, inspect_model
 from offload.loading.source import GgufSource
 from offload.tensor.gradients import make_trainable
 from offload.tensor.offloaded import OffloadedTensor
-from offload.training.adapters import require_peft
+from offload.training.lora.stored import read_factors
 from offload.training.optimizers.state import master_of
 from offload.training.side_files import copy_code, copy_side_files
 
@@ -93,11 +93,7 @@ class Result:
     def restore(self, folder: Path) -> None:
         """Gives the model the trained weights of the result that is saved in the folder."""
         if self.is_adapter:
-            peft = require_peft()
-            stored = peft.load_peft_weights(str(folder), device="cpu")
-            own = peft.get_peft_model_state_dict(self.model, save_embedding_layers=False)
-            _require_same_shapes(folder, own, stored)
-            peft.set_peft_model_state_dict(self.model, stored)
+            read_factors(self.model, folder)
             return
         model, threads = self.model, torch.get_num_threads()
         options = Options(threads=threads, gpu=0, model_class=type(model), config=model.config)

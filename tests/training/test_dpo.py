@@ -23,6 +23,7 @@ from support.finetuning import (
 from support.tiny import write_tiny, write_tokenizer
 from support.training import plain
 
+from offload.training.logits import LazyLogits
 from offload.training.steps.dpo_reference import Reference
 
 TEMPLATE = (
@@ -98,7 +99,7 @@ def slow(*values):
         slow("qwen3_5_moe_text", "dpo", "implicit messages"),
     ],
 )
-def test_it_makes_trls_updates(kind, method, form, tmp_path):
+def test_it_makes_trls_updates(kind, method, form, tmp_path, monkeypatch):
     """With adapters it goes on from a trained one, which is then the reference."""
     import peft
 
@@ -114,6 +115,7 @@ def test_it_makes_trls_updates(kind, method, form, tmp_path):
     flags += ["--batch-size", 6 // passes, "--accumulate", passes, "--steps", 3, "--beta", 0.3]
     flags += ["--lr", 3e-4, "--lr-scheduler", "constant", "--warmup-steps", 0, "--dtype", "float32"]
     data = write_rows(tmp_path / "data.jsonl", rows)
+    monkeypatch.setattr(LazyLogits, "_compute", None)  # Whole logits are never made.
     succeed("finetune", folder, "--data", data, "--method", method, *flags, "-o", out)
     before = {name: each.clone() for name, each in model.named_parameters()}
     history = train_with_trl(model, tmp_path, rows, 3, 3e-4)

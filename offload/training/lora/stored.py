@@ -1,11 +1,21 @@
 """Prepares a stored LoRA adapter to be trained further."""
 
 import warnings
+from pathlib import Path
 from typing import Any
 
-from offload.base.errors import UsageError
-from offload.loading.adapter_files import AdapterFiles
-from offload.training.adapters import explained, load_adapter, read_adapter_config, require_peft
+import torch
+from safetensors import safe_open
+
+from offload.base.errors import CheckpointError, UsageError
+from offload.loading.adapter_files import WEIGHTS, AdapterFiles
+from offload.training.adapters import (
+    explained,
+    read_adapter_config,
+    require_peft,
+    require_rows_for_tokens,
+    with_usual_end_tokens,
+)
 from offload.training.lora.new import spell_out_targets
 from offload.training.lora.targets import adaptable_matrices
 
@@ -35,19 +45,41 @@ def read_trainable_config(adapter: AdapterFiles) -> Any:
 
 
 def add_adapters_like(model: Any, adapter: AdapterFiles) -> Any:
-    """Returns PEFT's wrapper, with untrained adapters of the stored one's shapes, for a plan."""
-    config = read_trainable_config(adapter)
+    """Returns PEFT's wrapper, with untrained adapters of the stored one's shapes."""
+    config, matrices = read_trainable_config(adapter), adaptable_matrices(model)
     with explained(adapter), warnings.catch_warnings(action="ignore"):
-        return require_peft().get_peft_model(model, config)
-
-
-def load_for_training(model: Any, adapter: AdapterFiles) -> Any:
-    """Returns PEFT's wrapper, with the stored values ready to be trained."""
-    with explained(adapter):
-        names = [*require_peft().load_peft_weights(str(adapter.download()), device="cpu")]
-    if whole := [name for name in names if ".lora_" not in name]:
-        raise UsageError(f"The adapter {adapter.name} holds all of {whole[0]}. {_IN_PYTHON}.")
-    matrices = adaptable_matrices(model)
-    adapted = load_adapter(model, adapter, is_trainable=True)
+        adapted = require_peft().get_peft_model(model, config)
     spell_out_targets(adapted, matrices)
     return adapted
+
+
+def take_over(adapted: Any, adapter: AdapterFiles) -> None:
+    """Gives the result of `add_adapters_like` the stored adapter's values and end tokens."""
+    model = adapted.get_base_model()
+    require_rows_for_tokens(model, adapter)
+    with explained(adapter):
+        read_factors(adapted, adapter.download())
+    if model.can_generate():
+        model.generation_config = with_usual_end_tokens(model.generation_config, model, adapter)
+
+
+def read_factors(adapted: Any, folder: Path) -> None:
+    """Copies a saved adapter's tensors into PEFT's wrapper. A mixture's can outweigh the budget, so
+    the file is mapped again for each, where PEFT would have all of it in memory."""
+    peft, path = require_peft(), folder / WEIGHTS[0]
+    own = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    stored = peft.load_peft_weights(str(folder), device="cpu")
+    if whole := [name for name in stored if ".lora_" not in name]:
+        raise UsageError(f"The adapter in {folder} holds all of {whole[0]}. {_IN_PYTHON}.")
+    for name in sorted(own.keys() | stored.keys()):
+        if name not in own or name not in stored or own[name].shape != stored[name].shape:
+            raise CheckpointError(
+                f"The adapter in {folder} does not fit the model: {name} differs."
+            )
+    with torch.no_grad():
+        for name, tensor in own.items():
+            if path.exists():
+                with safe_open(path, "pt") as file:
+                    tensor.copy_(file.get_tensor(name))
+            else:
+                tensor.copy_(stored[name])
