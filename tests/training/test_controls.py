@@ -25,6 +25,7 @@ from support.tiny import token_ids, write_tiny, write_tokenizer
 from support.training import plain
 
 import offload
+from offload.training import paged_adapters
 from offload.training.lora.targets import adaptable_matrices, choose_matrices
 from offload.training.steps.schedule import RateCurve
 
@@ -117,8 +118,9 @@ def test_the_rates_are_those_of_transformers(name):
     ],
 )
 def test_adapters_of_a_mixture_load_as_they_were_trained(
-    more, ranks, shared_experts, flags, tmp_path
+    more, ranks, shared_experts, flags, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr(paged_adapters, "LEAST_PAGED_ELEMENTS", 512)
     succeed("finetune", shared_experts, *flags, *LORA, *more, "--steps", 2, "-o", tmp_path)
     model = through_peft(shared_experts, tmp_path).eval()
     layers = [each for each in model.modules() if isinstance(each, peft.tuners.lora.LoraLayer)]

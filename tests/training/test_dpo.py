@@ -9,6 +9,7 @@ import numpy
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from support.causal_lms import write_causal_lm
 from support.commands import invoke
 from support.finetuning import (
@@ -48,12 +49,22 @@ def as_form(form, prompt, chosen, rejected):
 
 
 def write_model(folder, kind, **settings):
-    write_tiny(folder, **settings) if kind == "llama" else write_causal_lm(folder, kind)
+    if kind == "llama":
+        write_tiny(folder, **settings)
+    else:
+        # The gradient of a head that forgets at once is rounding noise, which Adam would scale up.
+        write_causal_lm(folder, kind)
+        weights = {name: each.clone() for name, each in weights_in(folder).items()}
+        for name, each in weights.items():
+            if name.endswith("A_log"):
+                each.clamp_(max=0)
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
     write_tokenizer(folder)
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     return folder
 
 
+@mock.patch("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
 def train_with_trl(model, folder, rows, steps, lr):
     """Every step takes all the rows, so their order does not matter."""
     import datasets
