@@ -14,7 +14,7 @@ from offload.base.errors import UsageError
 from offload.base.folders import require_spaces
 from offload.engine.parts import Parts
 from offload.engine.runtime import runtime_of
-from offload.integrations.blocks import find_blocks
+from offload.integrations.blocks import find_blocks, is_learned_prefix
 from offload.integrations.keywords import cache_in
 from offload.integrations.lora_linear import speed_up_lora
 from offload.integrations.model_facts import output_head
@@ -78,6 +78,7 @@ class TrainingRunner:
         self._together = 1  # the passes that are running in lockstep
         self._latest: tuple[str, Batch]  # a pass's purpose and batch
         self._small, self._in_vram = object(), object()  # keys of claims on the ledger
+        self._prefix = object()
 
     def take(self, module: Any, given: dict[str, Any]) -> Callable[[Any], Any] | None:
         """Returns what runs the forward of `module`, the model or its base, in a training pass."""
@@ -94,14 +95,14 @@ class TrainingRunner:
         is_packed = self.packer.is_packed(given)
         if not (torch.is_grad_enabled() or has_labels or is_packed):
             return None
-        if not any(each.requires_grad for each in model.parameters()):
+        if not (any(e.requires_grad for e in model.parameters()) or _has_trained_input(given)):
             checkpoints = (getattr(e, "gradient_checkpointing", False) for e in model.modules())
             if model.training and (has_labels or any(checkpoints)):
-                _require_something_to_train(given)
+                _require_something_to_train()
             # Otherwise transformers makes a cache, and then takes a row for one sequence.
             if not (is_packed and given.get("use_cache") is False):
                 return None
-        return lambda forward: self._run(model, module, forward, given, cache is not None)
+        return lambda forward: self._run(model, module, forward, given, cache)
 
     @contextmanager
     def in_lockstep(self, passes: int, join: logits.Join) -> Iterator[None]:
@@ -128,18 +129,20 @@ class TrainingRunner:
 
         return with_forwards({head: run})
 
-    def _run(
-        self, model: Any, module: Any, forward: Any, given: dict[str, Any], has_cache: bool
-    ) -> Any:
+    def _run(self, model: Any, module: Any, forward: Any, given: dict[str, Any], cache: Any) -> Any:
         activation_budget = self._activation_budget
         has_labels = given.get("labels") is not None
-        recomputes = not (has_cache or given.get("use_cache"))
+        is_uncached = cache is None and not given.get("use_cache")
+        recomputes = is_uncached or is_learned_prefix(cache)
         slices_loss = module is not model or (has_labels and logits.has_plain_head(model))
         whole = self._describe(model, given, slices_loss)
         layout = Layout()
-        if recomputes:
+        if is_uncached:
             layout = self.packer.layout_of(model, given, (whole.size, whole.length))
-        options = {"use_cache": False} | layout.keywords(module, given) if recomputes else {}
+        options = {"use_cache": False} | layout.keywords(module, given) if is_uncached else {}
+        if recomputes and not is_uncached:
+            whole = replace(whole, has_mask=True)
+            self._claim_prefix(whole, cache.get_seq_length())
         attention = self.packer.attention
         # Zeroth order runs one pass within another.
         is_nested = activation_budget.is_in_pass
@@ -155,6 +158,13 @@ class TrainingRunner:
                 return forward(options)
         finally:
             activation_budget.leave_pass(is_nested)
+
+    def _claim_prefix(self, batch: Batch, past: int) -> None:
+        """Claims the cache that a learned prefix starts, which the pass's tokens are added to."""
+        ledger, tokens = self._activation_budget.ledger, past + batch.length
+        nbytes = self._footprint.cache(batch.size, tokens, batch.length, batch.itemsize)
+        if nbytes > ledger.claim_of(self._prefix):
+            ledger.claim(self._prefix, nbytes, f"The keys of {batch.size} x {tokens} tokens")
 
     def _describe(self, model: Any, given: dict[str, Any], slices_loss: bool) -> Batch:
         shapes = [given[name].shape for name in _INPUTS if torch.is_tensor(given.get(name))]
@@ -281,10 +291,15 @@ def _as_attended(whole: Batch, layout: Layout) -> Batch:
     return replace(whole, has_mask=False) if layout.splits and layout.numbers is None else whole
 
 
-def _require_something_to_train(given: dict[str, Any]) -> None:
+def _has_trained_input(given: dict[str, Any]) -> bool:
+    """Whether it is given something that needs a gradient, such as a learned prompt or prefix."""
+    needs_gradient = any(torch.is_tensor(each) and each.requires_grad for each in given.values())
+    return torch.is_grad_enabled() and (needs_gradient or is_learned_prefix(cache_in(given)))
+
+
+def _require_something_to_train() -> None:
     """Raises if nothing needs a gradient, since a Trainer could run on and learn nothing."""
-    has_trained_input = any(torch.is_tensor(each) and each.requires_grad for each in given.values())
-    if torch.is_grad_enabled() and not has_trained_input:
+    if torch.is_grad_enabled():
         raise UsageError(
             "This model is in training mode, and all of its weights are frozen. Load it with "
             "train=True, add an adapter, or call model.eval()."
