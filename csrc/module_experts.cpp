@@ -160,11 +160,10 @@ void bind_cache(nb::module_& module) {
           nb::keep_alive<1, 2>())
       .def(
           "note",
-          [](Cache& self, Index layer, uintptr_t chosen, Index tokens, Index top_k,
-             bool is_reversed) {
-            return self.note(layer, array_at<int64_t>(chosen), tokens, top_k, is_reversed);
+          [](Cache& self, Index layer, uintptr_t chosen, Index tokens, Index top_k, int sweep) {
+            return self.note(layer, array_at<int64_t>(chosen), tokens, top_k, Sweep(sweep));
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg() = false)
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg() = 0)
       .def("count", &Cache::count)
       .def("request", &Cache::request, WithoutGil())
       .def(

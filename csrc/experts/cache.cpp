@@ -68,7 +68,7 @@ void ExpertCache::run_layer(const Kernels& kernels, int threads, Index layer,
 }
 
 const std::vector<Index>& ExpertCache::note(Index layer, const int64_t* chosen, Index tokens,
-                                            Index top_k, bool is_reversed) {
+                                            Index top_k, Sweep sweep) {
   const auto [first, count, is_decoding] = layers_.at(layer);
   layer_ = layer, tokens_ = tokens;
   tokens_of_.assign(count, 0);
@@ -81,12 +81,13 @@ const std::vector<Index>& ExpertCache::note(Index layer, const int64_t* chosen, 
   usage_.note(first, count, tokens_of_.data(), tokens, top_k);
   if (!is_decoding) usage_.discount(first, count);
   // The layers that a long pass has yet to run would lose the experts that they need.
+  const bool is_reversed = sweep == Sweep::backward;
   slots_.first_favoured = is_reversed ? 0 : first + count;
   slots_.end_favoured = is_reversed ? first : experts_.size();
   slots_.favour = tokens > 1 ? 2 * Usage::gain(count, tokens, top_k) : 0;
   settle(layer);
   upcoming_.clear();
-  is_reversed ? expect_earlier_layer() : expect_next_layer();
+  sweep == Sweep::inference ? expect_next_layer() : expect_again(layer + (is_reversed ? -1 : 1));
   return tokens_of_;
 }
 
@@ -263,11 +264,17 @@ char* ExpertCache::address_of(Index number, Index request) const {
 }
 
 // The weakest slots are often those of wrong prefetches. One that the drive is still filling would
-// have to be waited for, so a few of the next are tried.
-bool ExpertCache::take_slot(Index number) {
-  Index slot = slots_.weakest(experts_[number].size);
+// have to be waited for, so a few of the next are tried. Only an expert that `is_needed` now takes
+// the slot of one that is held for other passes.
+bool ExpertCache::take_slot(Index number, bool is_needed) {
+  const auto weakest = [&] {
+    const Index slot = slots_.weakest(experts_[number].size);
+    const Index owner = slot == kNone ? kNone : slots_.owner(slot);
+    return !is_needed && owner != kNone && usage_.scores[owner] >= kHeldScore ? kNone : slot;
+  };
+  Index slot = weakest();
   for (Index tries = 0, other; slot != kNone && tries < kSlotTries && is_filling(slot); ++tries)
-    if ((other = slots_.weakest(experts_[number].size)) != kNone) slot = other;
+    if ((other = weakest()) != kNone) slot = other;
   if (slot != kNone) place(number, slot);
   return slot != kNone;
 }

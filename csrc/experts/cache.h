@@ -32,6 +32,10 @@ struct ExpertCounts {
   double host_seconds = 0, chore_seconds = 0;
 };
 
+// How a pass goes through the layers. In training, each layer is expected to need the experts that
+// it needed last, which is exact in the backward pass.
+enum class Sweep : int { inference, forward, backward };
+
 // Mechanisms that an ablation turns off, one at a time.
 struct Mechanisms {
   int most_depth = kMostDepth;
@@ -55,10 +59,8 @@ public:
               std::vector<int64_t> request_offsets, std::vector<ExpertShape> shapes);
 
   // Notes a layer's routing, and settles what was predicted for it. Returns each expert's tokens.
-  // A backward pass, which `is_reversed`, goes on to the earlier layer. That will need the experts
-  // that it needed last, so they are read ahead.
   const std::vector<Index>& note(Index layer, const int64_t* chosen, Index tokens, Index top_k,
-                                 bool is_reversed = false);
+                                 Sweep sweep = Sweep::inference);
   // Counts where these experts are now.
   void count(const std::vector<Index>& needed, bool is_on_gpu);
   // Starts reading those of these experts that are absent.
@@ -108,7 +110,7 @@ private:
   bool has(Index number) const;
   bool has_arrived(Index number, Index end_request);
   char* address_of(Index number, Index request) const;
-  bool take_slot(Index number);
+  bool take_slot(Index number, bool is_needed = true);
   bool is_filling(Index slot);
   void place(Index number, Index slot);
   void evict(Index slot);
@@ -121,7 +123,7 @@ private:
   const std::vector<Index>& next_batch(bool is_whole);
   void settle(Index layer);
   void expect_next_layer();
-  void expect_earlier_layer();
+  void expect_again(Index layer);
   bool prefetch(Index number, Index most);
   void close_prefetch(Index number);
   void prefetch_next_layer();
@@ -151,8 +153,8 @@ private:
   Index prefetched_ = 0;
   std::vector<Index> spared_, right_;
   std::vector<Index> upcoming_; // experts to prefetch in a long pass, the best last
-  Index upcoming_layer_ = 0;    // which has those
-  bool is_behind_ = false;      // whether the drive has held this prompt up
+  Index upcoming_layer_ = 0, most_upcoming_ = 0; // their layer, and the slots that they may take
+  bool is_behind_ = false;                       // whether the drive has held this prompt up
   double stall_before_ = 0, kernels_before_ = 0; // as they were at the last layer
 };
 

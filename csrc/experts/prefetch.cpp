@@ -52,19 +52,19 @@ void ExpertCache::prefetch_next_layer() {
   while (!upcoming_.empty()) {
     const Index number = upcoming_.back();
     if (!is_prefetched_[number] && !has(number)) {
-      if (!prefetch(number, slots_.count / kPromptShare)) break;
+      if (!prefetch(number, most_upcoming_)) break;
       open_[upcoming_layer_].push_back({number, -1});
     }
     upcoming_.pop_back();
   }
-  if (prefetched_ >= slots_.count / kPromptShare) upcoming_.clear();
+  if (prefetched_ >= most_upcoming_) upcoming_.clear();
   start_queued(kPredicted);
 }
 
 // Returns false if `most` prefetches are open, or if no slot is free.
 bool ExpertCache::prefetch(Index number, Index most) {
   if (prefetched_ >= std::min(most, slots_.count - 2)) return false;
-  if (slots_.slot_of(number) == kNone && !take_slot(number)) return false;
+  if (slots_.slot_of(number) == kNone && !take_slot(number, false)) return false;
   is_prefetched_[number] = slots_.is_held[number] = true;
   ++prefetched_;
   queue(number);
@@ -109,7 +109,7 @@ void ExpertCache::expect_next_layer() {
       is_prompt && layer_ > 0 && (is_behind_ || stalled > mechanisms.prompt_stall * computed);
   if (!is_behind_ || !depth()) return;
   if (share < kLeastPromptChance || !odds.pays_at(share)) return;
-  upcoming_layer_ = layer_ + 1;
+  upcoming_layer_ = layer_ + 1, most_upcoming_ = slots_.count / kPromptShare;
   const CachedLayer& next = layers_[upcoming_layer_];
   for (Index number = next.first + next.count - 1; number >= next.first; --number)
     if (!usage_.is_in_vram[number] && !has(number)) upcoming_.push_back(number);
@@ -117,10 +117,13 @@ void ExpertCache::expect_next_layer() {
   std::stable_sort(upcoming_.begin(), upcoming_.end(), is_rarer);
 }
 
-void ExpertCache::expect_earlier_layer() {
-  if (layer_ == 0) return;
-  upcoming_layer_ = layer_ - 1;
-  const std::vector<Index>& needed = needed_[upcoming_layer_];
+// A slot that is read ahead into hides a read in every layer, and one that is kept saves a single
+// read in the whole pass. So these reads may take all but the slots that the layer itself needs.
+void ExpertCache::expect_again(Index layer) {
+  if (layer < 0 || layer >= Index(layers_.size())) return;
+  const std::vector<Index>& needed = needed_[layer];
+  if (layer > layer_ && needed.size() < kLeastPromptChance * layers_[layer].count) return;
+  upcoming_layer_ = layer, most_upcoming_ = slots_.count - window();
   std::copy_if(needed.rbegin(), needed.rend(), std::back_inserter(upcoming_),
                [&](Index number) { return !usage_.is_in_vram[number] && !has(number); });
 }

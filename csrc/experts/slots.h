@@ -8,6 +8,7 @@
 namespace offload {
 
 constexpr Index kNone = -1;
+constexpr double kHeldScore = 1e8; // of an expert that several passes are about to use in turn
 
 // Arrays by expert, which Python owns and also uses.
 struct Usage {

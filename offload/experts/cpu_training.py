@@ -11,8 +11,17 @@ from offload.formats.native_table import has_kernel
 from offload.kernels.isa import Isa
 from offload.kernels.mixture import ExpertShape, is_native, locate
 from offload.kernels.mixture_training import TrainingWork, can_train, train_expert
+from offload.memory.cyclic import Span
 
 _BIASES = 2, 3  # their places among an expert's parts
+
+
+def parts_in_order(work: TrainingWork, expert: Expert) -> list[Span]:
+    """Returns the parts of an expert that streams, in the order in which the work reads them."""
+    assert expert.shape is not None
+    first, biases = expert.shape.first_matmul, _BIASES if expert.shape.bias_dtype else ()
+    matrices = (*first, 1) if work.gradient is None else (1, *first)
+    return [expert.parts[place] for place in (*biases, *matrices)]
 
 
 class CpuTraining:

@@ -11,7 +11,7 @@ import numpy
 
 from offload.base.native import bytes_at
 from offload.experts.layer import ExpertLayer
-from offload.experts.policy import NONE, Slots, Usage, fit_among
+from offload.experts.policy import NONE, Slots, Sweep, Usage, fit_among
 from offload.hybrid.planning.expert_needs import ExpertNeeds
 from offload.memory.residency import Residency
 from offload.storage.reader import Priority, Ticket
@@ -78,7 +78,7 @@ class PlainCache:
         return self._slots.slot_of.get(number)
 
     def note(
-        self, index: int, chosen: int, tokens: int, top_k: int, is_reversed: bool = False
+        self, index: int, chosen: int, tokens: int, top_k: int, sweep: Sweep = Sweep.INFERENCE
     ) -> list[int]:
         layer, indices = self._layers[index], bytes_at(chosen, 8 * tokens * top_k)
         routing = numpy.frombuffer(indices, numpy.int64).reshape(tokens, top_k)

@@ -4,6 +4,7 @@ csrc/experts/slots.cpp follows the same rules for the experts in RAM.
 """
 
 from collections.abc import Collection, Sequence
+from enum import IntEnum
 
 import numpy
 from numpy.typing import NDArray
@@ -14,14 +15,21 @@ NONE = -1  # for no expert, or no slot
 
 _PROMPT_WORTH = 0.05
 _OVERSIZED = 1e6
-HELD_SCORE = (
-    1e8  # An expert with this score is the last to lose its slot, whatever the slot's size.
-)
+# An expert with this score is the last to lose its slot, whatever the slot's size.
+HELD_SCORE = 1e8
 
 
 Numbers = NDArray[numpy.int64]  # of experts, or of slots
 Mask = NDArray[numpy.bool_]
 Fit = NDArray[numpy.float64]  # how unwilling an expert is to take each slot
+
+
+class Sweep(IntEnum):
+    """How a pass goes through the layers, as in csrc/experts/cache.h."""
+
+    INFERENCE = 0
+    FORWARD = 1
+    BACKWARD = 2
 
 
 def fit_among(sizes: Sequence[int], size: int) -> Fit:

@@ -169,11 +169,18 @@ class RamCache:
             self.usage.scores[list(self._held)] = list(self._held.values())
         self._held = {} if is_holding else None
 
-    def deliver(self, needed: Sequence[Expert]) -> Iterator[list[Expert]]:
+    def deliver(
+        self, needed: Sequence[Expert], parts_of: Callable[[Expert], list[Span]] | None = None
+    ) -> Iterator[list[Expert]]:
         """Starts reading at once, and returns the experts in batches as they are in RAM. Each batch
-        may be read until the next is asked for."""
+        may be read until the next is asked for. `parts_of` gives the order in which the parts of an
+        expert will be read, if that is not the order of its units."""
         if not self.slot_count:
-            self._expect(unit for expert in needed for unit in expert.units)
+            if parts_of:
+                parts = (part for expert in needed for part in parts_of(expert))
+                self._expect(piece.unit for part in parts for piece in part.pieces)
+            else:
+                self._expect(unit for expert in needed for unit in expert.units)
             return iter([[expert] for expert in needed])
         numbers = [expert.number for expert in needed]
         if self._held is not None:

@@ -1,6 +1,7 @@
 """Runs a layer of experts: the drive reads, the GPU computes and the CPU computes, all at once."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -8,10 +9,11 @@ import numpy
 import torch
 
 from offload.base import tracing
-from offload.experts.cpu_training import CpuTraining
+from offload.experts.cpu_training import CpuTraining, parts_in_order
 from offload.experts.layer import Expert, ExpertLayer, Steps
 from offload.experts.on_cpu import CpuExperts
 from offload.experts.on_gpu import GpuExperts, GpuWork, sort_pairs
+from offload.experts.policy import Sweep
 from offload.experts.ram import RamCache
 from offload.experts.vram_slots import numbers_of
 from offload.hybrid.paged_matmul import is_in_backward
@@ -95,8 +97,8 @@ class ExpertRunner:
     def train(self, layer: ExpertLayer, work: TrainingWork) -> None:
         """Runs a layer of frozen experts on the CPU, forward or backward."""
         assert layer.shape is not None
-        counts, needed = self._note(layer, work.routing.chosen, is_on_gpu=False)
-        batches = self.ram.deliver(needed)
+        counts, needed = self._note(layer, work.routing.chosen, is_on_gpu=False, is_training=True)
+        batches = self.ram.deliver(needed, partial(parts_in_order, work))
         idle = [index for index, count in enumerate(counts) if not count]
         for lora, matrix in ((work.up, layer.shape.up), (work.down, layer.shape.down)):
             if lora and idle:
@@ -128,11 +130,14 @@ class ExpertRunner:
         return out
 
     def _note(
-        self, layer: ExpertLayer, chosen: torch.Tensor, is_on_gpu: bool
+        self, layer: ExpertLayer, chosen: torch.Tensor, is_on_gpu: bool, is_training: bool = False
     ) -> tuple[list[int], list[Expert]]:
         """Returns each expert's count of tokens, and the experts that have any."""
         tokens, top_k = chosen.shape
-        counts = self._cache.note(layer.number, chosen.data_ptr(), tokens, top_k, is_in_backward())
+        sweep = Sweep.FORWARD if is_training else Sweep.INFERENCE
+        if is_in_backward():
+            sweep = Sweep.BACKWARD
+        counts = self._cache.note(layer.number, chosen.data_ptr(), tokens, top_k, sweep)
         needed = list(compress(layer.experts, counts))
         self._cache.count([expert.number for expert in needed], is_on_gpu)
         return counts, needed
