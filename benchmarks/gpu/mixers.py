@@ -1,5 +1,6 @@
 """Checks and times the GPU's kernels for attention and for recurrent layers, at true dimensions."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -9,8 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks.gpu.context import GB, Context, relative_error
 from benchmarks.gpu.timing import SAMPLE_BYTES, copy_rate, seconds_on_device
 from offload.devices.launches import Launch
-from offload.kernels import recurrent
-from offload.kernels.cuda import attention, trust
+from offload.kernels import recurrent, recurrent_gradients
+from offload.kernels.cuda import attention, recurrent_backward, trust
 from offload.kernels.cuda import recurrent as recurrent_on_gpu
 from offload.kernels.isa import choose_isa
 from offload.kernels.recurrent_calls import Kind, RecurrentCall
@@ -29,7 +30,7 @@ _TOLERANCE = 0.01
 
 def check_mixers(context: Context) -> None:
     if failure := trust.failure_of(
-        context.gpu, trust.GRAPHS, attention.PATH, recurrent_on_gpu.PATH
+        context.gpu, trust.GRAPHS, attention.PATH, recurrent_on_gpu.PATH, recurrent_backward.PATH
     ):
         raise RuntimeError(failure)
     bandwidth = copy_rate(context)
@@ -45,6 +46,8 @@ def check_mixers(context: Context) -> None:
         for call in _recurrent_calls(context, tokens):
             with context.attempt(call.kind.name):
                 _check_recurrence(context, call, tokens, bandwidth)
+                if tokens > 1 and call.kind is not Kind.STATE_SPACE:
+                    _check_backward(context, call._replace(state=None), tokens)
 
 
 def _noise(context: Context, *shape: int) -> Tensor:
@@ -150,3 +153,25 @@ def _check_recurrence(context: Context, call: RecurrentCall, tokens: int, bandwi
     error = _error(context, f"The {name} of {tokens}", out, recurrent.run(choose_isa(), on_cpu))
     row = {"Kernel": name, "Tokens": tokens} | _speeds(context, launches, nbytes, bandwidth)
     context.add_row("Recurrent layers", row | error)
+
+
+def _check_backward(context: Context, call: RecurrentCall, tokens: int) -> None:
+    """Times a backward pass with its host's work, and compares its gradients with the CPU's."""
+
+    def backward_of(call: RecurrentCall, device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
+        leaves = [e.detach().to(device).requires_grad_() for e in call.inputs if e is not None]
+        own, isa = call._replace(inputs=(*leaves, *call.inputs[len(leaves) :])), choose_isa()
+        if call.kind is Kind.DELTA_RULE:
+            out = recurrent_gradients.scan(isa, own)[0]
+        else:
+            out = recurrent_gradients.run(isa, own)
+        return partial(torch.autograd.grad, out, leaves, out.detach(), retain_graph=True)
+
+    name, backward = call.kind.name.lower().replace("_", " "), backward_of(call, context.gpu.device)
+    row = {"Kernel": name, "Tokens": tokens}
+    row["Microseconds"] = seconds_on_device(context, backward) * 1e6
+    found = torch.cat([each.float().flatten() for each in backward()])
+    inputs = tuple(e if e is None else e.float() for e in call.inputs)
+    wide = call._replace(inputs=inputs, dtype=torch.float32)
+    expected = torch.cat([each.flatten() for each in backward_of(wide, torch.device("cpu"))()])
+    context.add_row("Recurrent layers: backward", row | _error(context, name, found, expected))
