@@ -6,6 +6,7 @@ import os
 from contextlib import closing, nullcontext
 from dataclasses import asdict, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ from offload.training.plan import plan_training, saved_dtype
 from offload.training.ranks import Ranks
 from offload.training.result import Result, has_result, is_saved_in
 from offload.training.runner import TrainingRunner, allow_training
+from offload.training.steps.agreement import plan_as_begun
 from offload.training.steps.dpo import Dpo
 from offload.training.steps.dpo_reference import Reference, groups_of_run
 from offload.training.steps.objectives import TokenMean
@@ -87,7 +89,8 @@ def _run(request: Request, loading: Options, output: Output, ranks: Ranks) -> di
     dtype = getattr(torch, earlier["dtype"]) if earlier else None
     load_plan = plan_load(inspection, Purpose.LOAD, Workload(dtype=dtype, has_gradients=True))
     batch = method.sequences * schedule.batch_size, length, schedule.passes(ranks)
-    plan = plan_training(load_plan, method, *batch, request.optimizer, ranks)
+    plan_for = partial(plan_training, load_plan, method, *batch, request.optimizer, ranks)
+    plan = plan_as_begun(plan_for, earlier.get("lockstep", 1) if earlier else None, ranks)
     plan = replace(plan, steps=steps, saves=math.ceil(steps / asked.save_every))
     note(plan)
     if earlier and earlier.get("ranks", 1) != ranks.count:
@@ -108,6 +111,7 @@ def _run(request: Request, loading: Options, output: Output, ranks: Ranks) -> di
             "started": started.isoformat(),
             "ranks": ranks.count,
             "first_ranks": first_ranks,
+            "lockstep": plan.lockstep.passes,
         }
         if ranks.is_first:
             output.begin(settings, arithmetic)
@@ -118,9 +122,8 @@ def _run(request: Request, loading: Options, output: Output, ranks: Ranks) -> di
         with noting_signals() as signals:
             reference = _reference_of(request, data, output, settings, plan.dtype, ranks)
             objective = Dpo(request.beta, reference.tables) if reference else TokenMean()
-            loop = Loop(
-                model, base, schedule, objective, lambda: bool(signals), request.optimizer, ranks
-            )
+            how = request.optimizer, ranks, plan.lockstep
+            loop = Loop(model, base, schedule, objective, lambda: bool(signals), *how)
             groups = groups_of_run(schedule, (data.corpus, data.examples), data.held_out)
             if reference and (missing := reference.missing(groups)):
                 score_reference(reference, missing, model, loop, output, signals)
