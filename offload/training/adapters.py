@@ -65,7 +65,7 @@ def _kind_that_needs_the_wrapper(config: Any) -> str | None:
     return next(types, None)
 
 
-def load_adapter(model: Any, adapter: AdapterFiles, is_trainable: bool = False) -> Any:
+def load_adapter(model: Any, adapter: AdapterFiles) -> Any:
     """Returns PEFT's wrapper. The model itself gets the adapter too, and its end tokens."""
     peft, source, folder = require_peft(), adapter.name, str(adapter.download())
     config = read_adapter_config(adapter)
@@ -84,7 +84,7 @@ def load_adapter(model: Any, adapter: AdapterFiles, is_trainable: bool = False) 
             # These are warnings about merging, which offload does itself.
             warnings.filterwarnings("ignore", ".*`tie_word_embeddings=True`")
             adapted = peft.PeftModel.from_pretrained(
-                model, folder, config=config, torch_device="cpu", is_trainable=is_trainable
+                model, folder, config=config, torch_device="cpu"
             )
     placed = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
     # PEFT skips the tensors for which a model has no place. An adapter may also hold some of the
@@ -94,9 +94,8 @@ def load_adapter(model: Any, adapter: AdapterFiles, is_trainable: bool = False) 
         raise CheckpointError(
             f"The adapter {source} was made for another model: only one of them has {differing[0]}."
         )
-    if not is_trainable:  # A training pass claims the memory of all that it trains.
-        nbytes = sum(each.nbytes for each in placed.values() if type(each) is not OffloadedTensor)
-        runtime_of(model).parts.activation_budget.ledger.claim(object(), nbytes, "The adapter")
+    nbytes = sum(each.nbytes for each in placed.values() if type(each) is not OffloadedTensor)
+    runtime_of(model).parts.activation_budget.ledger.claim(object(), nbytes, "The adapter")
     if model.can_generate():
         model.generation_config = with_usual_end_tokens(model.generation_config, model, adapter)
     return adapted
