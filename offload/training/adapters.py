@@ -148,7 +148,8 @@ def _resize_for_adapter(model: Any, name: str, config: Any, shapes: dict[str, to
                 f"{own_size}, and it lacks their rows of {path}. Save it again with "
                 "save_embedding_layers=True."
             )
-    _resize(model, size, max(module.weight.nbytes for module in tables.values()))
+    with torch.random.fork_rng(devices=[]), quiet_transformers():
+        model.resize_token_embeddings(size, mean_resizing=False)
 
 
 def require_rows_for_tokens(model: Any, adapter: AdapterFiles) -> None:
@@ -187,14 +188,3 @@ def _trained_tokens(config: Any, path: str, model: Any) -> list[int]:
         return [index for end, each in indices.items() if path.endswith(end) for index in each]
     is_embeddings = model.get_submodule(path) is model.get_input_embeddings()
     return list(indices) if indices and is_embeddings else []
-
-
-def _resize(model: Any, size: int, table_bytes: int) -> None:
-    """transformers makes each new table in memory, beside a copy of the old one."""
-    ledger, client = runtime_of(model).parts.activation_budget.ledger, object()
-    ledger.claim(client, 2 * table_bytes, "Resizing the embeddings for the adapter")
-    try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), quiet_transformers():
-            model.resize_token_embeddings(size, mean_resizing=False)
-    finally:
-        ledger.disclaim(client)
