@@ -293,6 +293,7 @@ class ActivationBudget:
     def _start_anew(self, signature: Hashable) -> None:
         kept = _Claim(activations=max(self._awaited.values(), default=0))
         self._signature, self._claim, self._is_new = signature, kept, True
+        self.governor.weights.is_training = signature == TRAINING
         self._restarts += 1
         self._operand_bytes = self._cpu_expert_bytes = self._burst = self._held = 0
         self._claimed_matmuls.clear()

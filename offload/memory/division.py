@@ -9,7 +9,7 @@ from offload.memory.far_tier import NO_FAR_TIER, FarTier
 from offload.memory.resident_sets import USUAL_RING_BYTES, Demand
 
 _READ_AHEAD_SHARE = 0.75  # of the weights' RAM, at most, goes to a cache's reading ahead
-_BUFFER_SHARE = 3  # The weights' buffers take this part of the room for pages, at most.
+_BUFFER_SHARE = 2  # The weights' buffers take this part of the room for pages, at most.
 
 
 class CacheDemand(NamedTuple):
@@ -64,6 +64,7 @@ class HostWeights(Client):
         self.stream, self._cache, self._far = stream, cache, far
         self._cache_demand = CacheDemand(cache.least, cache.total, cache.dense_share)
         self.least = stream.least + cache.least
+        self.is_training = False  # In other passes, dense weights have the first call on the RAM.
         self.room_to_hold = 0, 0  # for the dense weights and the cache; the governor sets it aside
 
     @property
@@ -89,7 +90,8 @@ class HostWeights(Client):
         return self.stream.far_bytes + self._cache.far_bytes
 
     def read_ahead(self, nbytes: int) -> None:
-        """From the next `resize` on, keeps so many bytes for the cache to read ahead into."""
+        """From the next `resize` on, keeps so many bytes from the pages. In training, the
+        cache reads ahead into them."""
         self._cache_demand = self._cache_demand._replace(read_ahead=nbytes)
 
     def buffers_within(self, room: int) -> int:
@@ -99,7 +101,10 @@ class HostWeights(Client):
         return self.stream.ready_bytes() + self._cache.ready_bytes()
 
     def resize(self, near: int, far: int = 0, spare: int = 0) -> None:
-        dense, cached = divide_weights(near, far, self._far, self.stream.demand, self._cache_demand)
+        cache = (
+            self._cache_demand if self.is_training else self._cache_demand._replace(read_ahead=0)
+        )
+        dense, cached = divide_weights(near, far, self._far, self.stream.demand, cache)
         self.stream.room_to_hold, for_cache = self.room_to_hold
         cached = cached._replace(ram=cached.ram + for_cache)
         in_ram, in_far = self._cache.taken

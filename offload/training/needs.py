@@ -12,11 +12,13 @@ from transformers.pytorch_utils import Conv1D
 
 from offload.activations.footprint import Footprint, with_heap_holes
 from offload.base.sizes import MB, round_up
+from offload.hybrid.planning.expert_needs import ExpertNeeds
 from offload.integrations.attention_names import attention_name
 from offload.integrations.blocks import find_blocks
 from offload.integrations.model_facts import output_head
 from offload.memory.paging import pager
 from offload.memory.paging.paged_array import rows_per_page
+from offload.memory.paging.stripes import Scratch
 from offload.storage.files import ALIGNMENT
 from offload.tensor.context import TensorContext
 from offload.tensor.offloaded import OffloadedTensor
@@ -101,6 +103,7 @@ class TrainingNeeds:
     outputs: int  # elements out of all blocks' matmuls but the experts', for a token
     expert_outputs: int  # elements that all layers of experts keep for backward, for a token
     adapter_bytes: int  # what a block's adapters save for a token
+    adapter_weights: int  # the adapters' weights that a token is multiplied by
     builds_scores: bool
     paged_bytes: int  # the size of the paged master weights
     largest_page: int
@@ -152,6 +155,7 @@ class TrainingNeeds:
             outputs - sum(map(sum, of_stacks)),
             sum(sum(sizes) - sizes[-1] + sizes[-1] // experts for sizes in of_stacks),
             max(map(_adapter_bytes, blocks or [model])),
+            _adapter_weights(model, top_k),
             # The CPU's fused attention has no dropout.
             builds_scores=drops and not footprint.is_on_gpu,
             paged_bytes=sum(page_sizes),
@@ -246,9 +250,6 @@ class TrainingNeeds:
         """The bytes of the pages that are leased together, with their gradients."""
         return 2 * self.held_bytes
 
-    def lingering_bytes(self, room: int) -> int:
-        return self.update.lingering if self.update.lingering <= room else 0
-
     def ring_growth(self, batch: Batch, room: int) -> int:
         """Returns by how much the ring should grow if the pages do not fit their `room`. It may
         then keep a block for its second use, or read a layer's state ahead of its update."""
@@ -266,6 +267,12 @@ class TrainingNeeds:
         if room is not None and pages.lingering <= self.leased_bytes:
             pages.widen_ring(0, self.leased_bytes + self.ring_growth(batch, room))
         pages.usual_reach = pages.lingering - self.held_bytes if self.held_bytes else 0
+
+    def expert_read_ahead(self, experts: ExpertNeeds, scratch: Scratch) -> int:
+        """Returns the room in which the next layer's frozen experts arrive during dense matmuls. No
+        page makes way for them unless it has a drive to go to."""
+        largest = max((each.experts * each.nbytes for each in experts.layers), default=0)
+        return 0 if not largest or scratch.in_ram else int(self.frozen_share * largest)
 
     def matmul_bytes(self, batch: Batch) -> int:
         return batch.together * batch.tokens * self.outputs * batch.itemsize
@@ -330,6 +337,16 @@ def _matmuls(block: nn.Module, experts: int, head: nn.Module | None) -> Iterator
                 sizes = [size * (experts if is_stack else 1) for size in parameter.shape[-2:]]
                 is_turned = isinstance(module, Conv1D) or getattr(module, "is_transposed", is_stack)
                 yield sizes[::-1] if is_turned else sizes
+
+
+def _adapter_weights(model: nn.Module, top_k: int) -> int:
+    total = 0
+    for module in model.modules():
+        if hasattr(module, "lora_A"):
+            factors = (*module.lora_A.parameters(), *module.lora_B.parameters())
+            experts = getattr(module, "num_experts", 1)
+            total += sum(each.numel() for each in factors) * min(top_k, experts) // experts
+    return total
 
 
 def _adapter_bytes(block: nn.Module) -> int:

@@ -1,10 +1,11 @@
 """What a training run would keep where, and how long a step would take."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -13,10 +14,10 @@ from offload.base.errors import BudgetError
 from offload.base.sizes import format_size
 from offload.hybrid.planning.update_split import UpdateClocks, UpdateWork, assumed_cpu_rate
 from offload.integrations.blocks import find_blocks
-from offload.integrations.model_facts import output_head
 from offload.loading.inspection import Inspection
 from offload.loading.planning import LoadPlan
 from offload.machine.rates import Rates
+from offload.memory.division import CacheDemand, buffer_bytes
 from offload.memory.far_tier import FarTier
 from offload.memory.paging import pager
 from offload.memory.paging.page import Role, divide, divide_host
@@ -27,13 +28,13 @@ from offload.training.methods import Method, apply_method
 from offload.training.needs import Batch, TrainingNeeds, announced_needs
 from offload.training.optimizers.choice import Choice
 from offload.training.paged_adapters import page_new_adapters
+from offload.training.pass_time import cpu_pass_seconds, gpu_pass_seconds
 from offload.training.ranks import Ranks
 from offload.training.recomputation import Costs, Spare, choose_saving, with_tile
 from offload.training.sharding import Shard
 from offload.training.steps.holding import Holding, Lockstep
 
 _FAR_SLOWDOWN = 4  # of an update whose moments lie on CXL memory (Liaw and Chen, 2025)
-_OUTSIDE_MATMULS = 1.25  # norms, activations and the loss
 _DRIVE_COST = 0.1  # what a second of the drive costs, in wear and CPU, even if nothing waits for it
 _HOLDING_SHARE = 0.875  # of the room; a run measures its process, and may find a little less
 _USES = ("master weights", "saved activations", "gradients", "moments", "frozen weights")
@@ -170,11 +171,14 @@ class _Places(NamedTuple):
     drive: list[int]
 
     @classmethod
-    def of(cls, wanted: list[int], frozen: int, vram: int, ram: int, far: FarTier) -> "_Places":
+    def of(
+        cls, wanted: list[int], frozen: int, vram: int, ram: int, for_weights: int, far: FarTier
+    ) -> "_Places":
+        """The frozen weights get `for_weights` bytes of the RAM before any page does."""
         wholes = [*wanted, frozen]
         in_vram = divide(vram, wholes)
         rest = [whole - part for whole, part in zip(wholes, in_vram, strict=True)]
-        in_ram, in_far = divide_host(ram, far.limit, rest[:-1])
+        in_ram, in_far = divide_host(ram - for_weights, far.limit, rest[:-1])
         in_ram.append(min(rest[-1], ram - sum(in_ram)))
         in_far.append(min(rest[-1] - in_ram[-1], far.limit - sum(in_far)))
         spilled = [whole - sum(kept) for whole, *kept in zip(rest, in_ram, in_far, strict=True)]
@@ -239,7 +243,6 @@ def plan_training(
     model, is_on_gpu = spec.model, bool(use and use.holds_activations)
     in_ram = use.ram_needs if use else spec.needs
     top_k = max((layer.top_k for layer in spec.inventory.layers), default=1)
-    multiplied = _multiplied_parameters(model, top_k)
     choice, ranks = choice or Choice(), ranks or Ranks()
     page_new_adapters(spec.context)
     optimizer = choice.make(apply_method(model, method, spec.settings.trainable))
@@ -291,16 +294,27 @@ def plan_training(
     fetches = _fetches(needs, batch, saving, bool(lingering))
     groups, sent = -(-accumulate // batch.together), batch.together * fetches
     fetches = 2 if batch.together > 1 and holding == to_hold else sent
-    places = _Places.of(wanted, frozen, vram_room, room - slack, budget.far)
+    ahead = needs.expert_read_ahead(in_ram.experts, scratch)
+    cache = CacheDemand(
+        in_ram.experts.least, in_ram.experts.total, in_ram.experts.dense_share, ahead
+    )
+    for_weights = buffer_bytes(room - slack, in_ram.demand, cache)
+    places = _Places.of(wanted, frozen, vram_room, room - slack, for_weights, budget.far)
     spilled = places.drive[:-1]
     tiers = places.rows(
         ("VRAM" if is_on_gpu else "RAM", working + slack, "activations and small tensors' state"),
         ("RAM", budget.outside + in_ram.overhead + buffers, "runtime and buffers"),
     )
 
-    seconds = accumulate * _pass_flop(multiplied, needs, batch, saving) / costs.flops
+    traffic = places.traffic(groups, fetches)
     if rates.gpu and is_on_gpu:
+        seconds = accumulate * gpu_pass_seconds(spec.needs, needs, batch, saving, costs.flops)
         seconds = max(seconds, groups * places.sent_bytes(sent) / rates.gpu.link)
+    else:
+        seconds = accumulate * cpu_pass_seconds(
+            spec.needs, needs, batch, saving, rates, costs.flops
+        )
+        seconds += (traffic.read + traffic.written) / (rates.reading or math.inf)
     update = _update_seconds(rates, is_on_gpu, wanted, places)
     is_striped = any(spilled) and not machine and len(scratch.folders) > 1
     has_to_quantize = spec.quantization and not spec.cached_files
@@ -324,7 +338,7 @@ def plan_training(
         checkpoint_bytes=checkpoint_bytes,
         output_bytes=output_bytes,
         cached_bytes=spec.needs.tiered_bytes if has_to_quantize else 0,
-        traffic=places.traffic(groups, fetches),
+        traffic=traffic,
         compute_seconds=seconds + update / ranks.count,
         read_rate=scratch.rates.read if is_striped else rates.drive,
         write_rate=costs.write_rate if any(spilled) else rates.drive,
@@ -359,14 +373,6 @@ def _fetches(needs: TrainingNeeds, batch: Batch, saving: Saving, lingers: bool) 
     return uses * (1 + (tiles - 1) * needs.tiled_width / max(1, needs.width))
 
 
-def _pass_flop(multiplied: int, needs: TrainingNeeds, batch: Batch, saving: Saving) -> float:
-    model = needs.footprint
-    matmuls = 3 - saving.matmuls + (1 - needs.frozen_share) if batch.has_backward else 2
-    attention = 2 * model.layers * model.heads * model.head_size * batch.length
-    attention *= 4 - saving.attention if batch.has_backward else 2
-    return _OUTSIDE_MATMULS * batch.tokens * (2 * matmuls * multiplied + attention)
-
-
 def _update_seconds(rates: Rates, is_on_gpu: bool, wanted: list[int], places: _Places) -> float:
     """Returns the seconds that a step takes to update the state outside VRAM."""
     roles = [(Role.WEIGHTS, True), (Role.GRADIENTS, False), (Role.MOMENTS, True)]
@@ -382,15 +388,3 @@ def _update_seconds(rates: Rates, is_on_gpu: bool, wanted: list[int], places: _P
         if not all(in_vram):
             clocks.takes_gpu(UpdateWork.of(arrays, in_vram))
     return clocks.seconds
-
-
-def _multiplied_parameters(model: Any, top_k: int) -> int:
-    """Returns how many parameters each token is multiplied by."""
-    head = output_head(model)
-    return sum(
-        each.numel() // len(each) * top_k if each.ndim == 3 else each.numel()
-        for module in model.modules()
-        if not isinstance(module, torch.nn.Embedding) or module == head
-        for each in module.parameters(recurse=False)
-        if each.ndim > 1
-    )
