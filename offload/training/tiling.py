@@ -1,8 +1,9 @@
 """Runs a long input through a feed-forward module a tile at a time, and backward as well. After
 Arctic Long Sequence Training (Bekman et al., 2025)."""
 
+import operator
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +31,10 @@ def find_tiled(block: nn.Module, excluded: Collection[type] = ()) -> Iterator[nn
 def kind_of(module: nn.Module) -> type:
     """Returns the class of the module, or of the one under PEFT's wrapper."""
     return type(_unwrapped(module))
+
+
+def holds_experts(module: nn.Module) -> bool:
+    return kind_of(module).__name__.endswith("Experts")
 
 
 def _unwrapped(module: Any) -> nn.Module:
@@ -67,15 +72,21 @@ def treats_tokens_alone(module: nn.Module, run: Forward, tokens: list[torch.Tens
 
 
 def run_in_tiles(
-    make_run: Callable[[], Forward], run: Forward, tokens: list[torch.Tensor], tile: int
+    make_run: Callable[[], Forward],
+    run: Forward,
+    tokens: list[torch.Tensor],
+    tile: int,
+    keep: Callable[[Callable[[], list[torch.Tensor]]], Sequence[torch.Tensor]] = operator.call,
 ) -> torch.Tensor:
     """Runs a module in tiles, within a block that is recomputed. Each tile keeps only its input.
-    `make_run` returns what computes a tile, now and again just before the tile's backward."""
+    `make_run` returns what computes a tile, now and again just before the tile's backward.
+    `keep` may save the output, and give it back when the block is recomputed."""
     tiles = _tiles(tokens, -(-tokens[0].shape[-2] // tile))
     if not torch.is_grad_enabled():
         return torch.cat([run(*each) for each in tiles], -2)
     if not is_in_backward():
         out = torch.cat([checkpoint(make_run(), *each, use_reentrant=False) for each in tiles], -2)
+        keep(lambda: [out.detach()])
         # What follows must save the same tensors now as when it is recomputed, below.
         return out if out.requires_grad else out.requires_grad_().clone()
     # The block is being recomputed, which ends once it has saved all that it saved before. So the
@@ -83,7 +94,7 @@ def run_in_tiles(
     for each in tiles:
         checkpoint(lambda *_: None, *each, use_reentrant=False)
     with torch.no_grad():
-        out = torch.cat([run(*each) for each in tiles], -2)
+        (out,) = keep(lambda: [torch.cat([run(*each) for each in tiles], -2)])
     return out.requires_grad_().clone()
 
 
