@@ -68,6 +68,7 @@ class TrainingRunner:
         self._model = weakref.ref(model)
         self._context, self._footprint, self._gpu = parts.context, parts.footprint, parts.gpu
         self._governor, self._paging = parts.governor, parts.paging
+        self._experts = parts.needs.experts
         self._activation_budget = parts.activation_budget
         self._top_k = max((layer.top_k for layer in parts.expert_layers), default=1)
         self._needs: tuple[object, TrainingNeeds] | None = None  # cached, with its key
@@ -205,6 +206,7 @@ class TrainingRunner:
             self._require_all(purpose, activations + needs.small_bytes + ring + fetched)
         # The claim only grows, so that batches of different lengths move no pages.
         activation_budget.begin(TRAINING)
+        self._governor.weights.read_ahead(needs.expert_read_ahead(self._experts, pager.scratch))
         if not self._wanted:  # so that no claim makes RAM fill with weights that must leave again
             pager.plan(needs.pages(batch), 0)
         activation_budget.claim_training(purpose, activations, needs.small_bytes)
