@@ -74,6 +74,13 @@ def add_outer(gradient: Rows, left: torch.Tensor, right: torch.Tensor) -> None:
                     array.note_squares(index, page)
 
 
+def add_values(gradient: PagedArray, values: torch.Tensor) -> None:
+    """Adds a whole matrix to the gradient, where the values lie."""
+    for index, part in enumerate(values.view(gradient.rows, -1).split(gradient.step)):
+        with gradient.lease(index, Access.UPDATE, values.device) as page:
+            gradient.note_squares(index, page.add_(part))
+
+
 def look_up(table: Rows, indices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Returns a row for each of the flat `indices`, which are on the CPU. The result is on the GPU
     if any of those rows are."""

@@ -63,6 +63,13 @@ def gradient_rows(parameter: OffloadedTensor, rows: Rows) -> Rows:
     return rows._replace(array=gradient)
 
 
+def add_to_gradient(parameter: OffloadedTensor, values: torch.Tensor) -> None:
+    """Adds to a trained parameter's `.grad`, given the values by stored row on any device."""
+    array = parameter.paged()
+    with array.pager.working():
+        paged_matmul.add_values(gradient_rows(parameter, Rows(array, 0, array.rows)).array, values)
+
+
 class _WeightGradient(torch.autograd.Function):
     """Stands before the matmul, so that recomputing a block can stop short of its last one."""
 

@@ -20,6 +20,7 @@ from offload.kernels.cuda import recurrent, recurrent_backward, trust
 from offload.loading import hardware
 from offload.machine.description import read_machine
 from offload.memory.gpu.staging_ring import RingShape
+from offload.memory.paging.pager import Pager
 from offload.memory.self_tests import COMMON_PATHS
 from offload.tensor import weight
 
@@ -63,6 +64,19 @@ def standin(gpu):
     if not isinstance(gpu, Card):
         pytest.skip("only the stand-in can show this")
     return gpu
+
+
+@pytest.fixture
+def vram_room(monkeypatch):
+    """Sets how many bytes of pages VRAM holds at most."""
+    plan = Pager.plan
+
+    def hold(length):
+        monkeypatch.setattr(
+            Pager, "plan", lambda p, wanted, room: plan(p, wanted, min(room, length))
+        )
+
+    return hold
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from support.machine_code import CAPABILITIES, machine_code
 from support.stored_experts import BF16, Q4_K, Q6_K, SHAPES, in_slot, make_expert, shape_of
 from support.stored_weights import assert_product, on_card, random_weight
 
-from offload.experts.on_gpu import sort_pairs
+from offload.experts.waves import sort_pairs
 from offload.formats.encodings import QUANT_TYPES
 from offload.kernels import device_matmul
 from offload.kernels.cuda import grouped_experts, matmul, matmul_check, trust

@@ -24,7 +24,6 @@ from offload.engine.runtime import runtime_of
 from offload.memory.paging import page_link, pager
 from offload.memory.paging.page import Role
 from offload.memory.paging.paged_array import PagedArray
-from offload.memory.paging.pager import Pager
 from offload.training import logits
 from offload.training import runner as training_runner
 from offload.training.blocks import Saving
@@ -36,18 +35,6 @@ def small_pages(monkeypatch):
     monkeypatch.setattr(pager, "PAGE_BYTES", 16384)
     monkeypatch.setattr(logits, "SLICE_BYTES", 4096)
     monkeypatch.setattr(logits, "LEAST_SLICE_ROWS", 128)
-
-
-@pytest.fixture
-def vram_room(monkeypatch):
-    plan = Pager.plan
-
-    def hold(length):
-        monkeypatch.setattr(
-            Pager, "plan", lambda p, wanted, room: plan(p, wanted, min(room, length))
-        )
-
-    return hold
 
 
 @pytest.mark.parametrize(
@@ -113,7 +100,7 @@ def test_gradients_leave_without_a_wait_for_each_page(
 
 @pytest.mark.parametrize("skipped", [None, "hold", "wait"])
 def test_a_page_can_be_used_as_soon_as_it_has_left(standin, llama, monkeypatch, skipped):
-    """Without either of the link's two kinds of waiting, the stand-in objects or gives no number."""
+    """Without either kind of waiting, the stand-in objects or gives no number."""
     model, standin.haste = offload.load(llama, train=True, **FLOAT32), 0
     array = PagedArray(runtime_of(model).parts.paging.pager, (64, 64), Role.GRADIENTS)
     values = torch.randn(64 * 64)

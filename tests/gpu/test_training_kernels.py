@@ -5,7 +5,7 @@ import torch
 from support.machine_code import CAPABILITIES, machine_code
 from support.stored_experts import BF16, MXFP4, Q4_K, Q6_K, SHAPES, in_slot, make_weights, shape_of
 
-from offload.experts.on_gpu import sort_pairs
+from offload.experts.waves import sort_pairs
 from offload.formats.encodings import QUANT_TYPES
 from offload.kernels.cuda import matmul, trust
 from offload.kernels.cuda.matmul_check import name_of

@@ -7,7 +7,9 @@ import math
 import time
 import weakref
 
+import numpy
 import torch
+from numpy.typing import NDArray
 
 from offload.base import tracing
 from offload.base.sizes import round_up
@@ -22,7 +24,7 @@ class Exchange:
     """One half goes down to the CPU, and the other up. Without pinning, every crossing blocks."""
 
     def __init__(self, gpu: Gpu, half_bytes: int) -> None:
-        self.half_bytes = half_bytes
+        self.gpu, self.half_bytes = gpu, half_bytes
         self._sides: list[torch.Tensor] = []  # the host's, and the device's
         if not self_test.failure_of(gpu, MAPPED_MEMORY):
             with torch.inference_mode(False):
@@ -86,6 +88,12 @@ class Exchange:
         self._sent += round_up(nbytes, 256)
         host.copy_(values)
         torch.mul(mapped, 1, out=target)
+
+    def upload(self, array: NDArray[numpy.generic]) -> torch.Tensor:
+        """Returns a copy in VRAM."""
+        values = torch.from_numpy(array)
+        self.send(values, target := torch.empty_like(values, device=self.gpu.device))
+        return target
 
     def _view(self, offset: int, shape: torch.Size, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
         key = offset, shape, dtype

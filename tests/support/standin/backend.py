@@ -74,7 +74,8 @@ def _part_of(storage, get_item, index):
 def as_host_tensor(tensor):
     ram = tensor.untyped_storage().ram
     host = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    return host.set_(ram, tensor.storage_offset(), tensor.shape, tensor.stride())
+    host.set_(ram, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return host.conj() if tensor.is_conj() else host
 
 
 def _allocate(host, into=None):

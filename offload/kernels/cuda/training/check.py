@@ -4,6 +4,7 @@ from functools import cache, partial
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from offload.devices.interface import Gpu
 from offload.devices.self_test import FastPath
@@ -56,7 +57,10 @@ def _check(encoding_name: str, dtype_name: str, gpu: Gpu) -> None:
     shape = ExpertShape(matrices[0], matrices[1], None, Gate(has_up=True))
     inputs = [x, draw((_TOKENS, 2)), *factors]
     found = _on_gpu(gpu, shape, stored, gradient, *inputs)
-    for own, wanted in zip(found, _in_torch(up, down, gradient, inputs), strict=True):
+    # It may run within a block that is being recomputed, whose hooks must not see these tensors.
+    with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        expected = _in_torch(up, down, gradient, inputs)
+    for own, wanted in zip(found, expected, strict=True):
         allowed = max(1e-4, 4 * torch.finfo(dtype).eps) * wanted.abs().max()
         require((own.cpu() - wanted).abs().max() <= allowed)
 
@@ -69,7 +73,10 @@ def _on_gpu(
     slot = torch.cat([each.flatten() for each in stored]).to(gpu.device)
     results = [torch.zeros_like(each, dtype=torch.float32) for each in (x, x, routing, *factors)]
     out, for_x, for_routing, *for_factors = results
-    up, down = (DeviceLora(*factors[n : n + 2], _SCALE, *for_factors[n : n + 2]) for n in (0, 2))
+    up, down = (
+        DeviceLora(factors[n], factors[n + 1], _SCALE, for_factors[n], for_factors[n + 1])
+        for n in (0, 2)
+    )
     products = x.new_zeros((*routing.shape, shape.up.outputs))
     members, pairs = Members([slot.data_ptr()], [1], [_TOKENS]), range(1, 2 * _TOKENS, 2)
     group = Group.of(members, pairs, x.dtype, lambda each: torch.from_numpy(each).to(gpu.device))
@@ -82,7 +89,6 @@ def _on_gpu(
     return results
 
 
-@torch.enable_grad()
 def _in_torch(up: Tensor, down: Tensor, gradient: Tensor, inputs: list[Tensor]) -> list[Tensor]:
     x, routing, *factors = leaves = [each.double().requires_grad_() for each in inputs]
     first, second = (
