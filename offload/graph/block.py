@@ -21,6 +21,7 @@ from offload.integrations.hooks import has_users_forward
 from offload.integrations.patching import Forward, replaced_forward, set_forward, with_forwards
 from offload.kernels.attention import is_native
 from offload.layers.expert_forward import call_of
+from offload.layers.peft_layers import is_from_peft, transpose_frozen_factors
 
 _KEPT_RECORDINGS = 3
 _LEAST_STEPS = 4  # fewer are quicker in torch
@@ -112,6 +113,7 @@ class Block:
         """Drops the recordings if the module has changed. Only a new epoch checks in full."""
         guard, epoch = self._guard, self._state.epoch
         if not (guard and (guard.seems_to_hold() if epoch == self._epoch else guard.holds())):
+            transpose_frozen_factors(self.module)
             self._guard, self._children, self._postponed = Guard(self.module), None, None
             self._recordings.clear()
             self.drop_executors()
@@ -190,7 +192,8 @@ class Block:
 
     def _find_children(self, module: torch.nn.Module) -> Iterator["Block"]:
         for child in module.children():
-            if call_of(child) or type(child) in (torch.nn.Linear, torch.nn.Embedding):
+            is_small = type(child) in (torch.nn.Linear, torch.nn.Embedding)
+            if is_small or call_of(child) or is_from_peft(child):
                 continue
             is_container = type(child).forward is torch.nn.Module.forward
             if is_container or has_users_forward(child):

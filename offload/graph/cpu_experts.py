@@ -45,13 +45,14 @@ class BoundExperts:
         for place, step in self._steps:
             inputs = [*map(operand, step.ins)]
             call = call_of(step.module)
-            layer = call.routed_layer(step.module, (*inputs[:3],))
+            layer = None if step.needs_host else call.routed_layer(step.module, (*inputs[:3],))
             is_native = layer and runner.cpu.runs_whole(layer, inputs[0].dtype, len(inputs[0]))
             if not is_native or (lookaheads := self._lookaheads(step, inputs)) is None:
                 self._program.clear(place)
                 continue
             views = [view(each) for each in (*step.ins[:3], *step.outs)]
-            lora = call.adapted.for_fused_steps() if call.adapted else None
+            adapted = step.adapted or call.adapted
+            lora = adapted.for_fused_steps() if adapted else None
             self._program.experts(place, runner.ram.native, layer.number, views, lookaheads, lora)
         self._bound_for = state
 

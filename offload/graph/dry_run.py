@@ -20,6 +20,7 @@ from offload.integrations.patching import Forward, with_forwards
 from offload.layers.adapters import AdaptedLinear, add_lora
 from offload.layers.expert_forward import call_of
 from offload.layers.indexer import UnknownIndexerError
+from offload.layers.peft_layers import is_adapting, is_stack_wrapper
 from offload.tensor.offloaded import MATMULS, OffloadedTensor
 
 _NOISE_SCALE = 0.5
@@ -42,7 +43,8 @@ class DryRun(TorchFunctionMode, ABC):
 
     @abstractmethod
     def run_experts(self, module: Any, args: tuple[Any, ...], hints: tuple[Any, ...]) -> Any:
-        """`hints` are values from earlier in the pass, from which later experts are predicted."""
+        """`module` may be PEFT's wrapper of the experts. `hints` are values from earlier in the
+        pass, from which later experts are predicted."""
 
     def adapt(self, x: torch.Tensor, base: torch.Tensor, adapted: AdaptedLinear) -> torch.Tensor:
         """Returns a matmul's result with the adapters added."""
@@ -54,7 +56,9 @@ class DryRun(TorchFunctionMode, ABC):
     def run(self, forward: Forward, description: Any, leaves: list[Any]) -> Any:
         args, kwargs = arguments = join(description, iter(leaves))
         states = [state for each in self._modules for state in (vars(each), each._buffers)]
-        calls = ((each, call_of(each)) for each in self._modules)
+        calls = [(each, call_of(each)) for each in self._modules]
+        wrappers = [each for each in self._modules if is_stack_wrapper(each) and is_adapting(each)]
+        calls += [(each, call_of(each.get_base_layer())) for each in wrappers]
         experts = {each: partial(self._experts, each, call) for each, call in calls if call}
         before = [dict(state) for state in states]
         try:

@@ -9,15 +9,17 @@ import torch
 from transformers import PreTrainedConfig
 
 from offload.integrations.hooks import has_users_hooks, is_patched
+from offload.layers.peft_layers import is_from_peft, is_fusable, settings_of
 from offload.tensor.offloaded import OffloadedTensor
 
 
 def find_obstacle(block: torch.nn.Module) -> str | None:
     """Returns why the block cannot be recorded, or None."""
     for path, module in block.named_modules():
-        if type(module).__module__.startswith("peft."):
-            return f"{path} has an adapter"
-        if is_patched(module):
+        if is_from_peft(module):
+            if not is_fusable(module):
+                return f"{path} has an adapter that is not plain LoRA on a matmul"
+        elif is_patched(module):
             return f"{path or 'it'} runs code that is not the model's own"
         if path and has_users_hooks(module):  # the block's own run around it
             return f"{path} has a hook"
@@ -50,11 +52,15 @@ class Guard:
         tensors = [*block.parameters(), *block.buffers()]
         self._offloaded_tensors = [each for each in tensors if isinstance(each, OffloadedTensor)]
         self._plain = [each for each in tensors if not isinstance(each, OffloadedTensor)]
+        self._adapted = [each for each in modules if is_from_peft(each) and is_fusable(each)]
+        self._settings = list(map(settings_of, self._adapted))
         self._objects, self._numbers = list(self._find_objects()), self._find_numbers()
         self._addresses = list(map(torch.Tensor.data_ptr, self._plain))
 
     def seems_to_hold(self) -> bool:
-        """Checks only addresses and hooks, which is quick enough for every token."""
+        """Checks only addresses, hooks and adapters, which is quick enough for every token."""
+        if list(map(settings_of, self._adapted)) != self._settings:
+            return False
         is_in_place = list(map(torch.Tensor.data_ptr, self._plain)) == self._addresses
         return is_in_place and sum(map(len, self._hooks)) == self._hook_count
 

@@ -34,8 +34,9 @@ from offload.kernels import recurrent
 from offload.kernels.indexer import Selected
 from offload.kernels.scoring import Scoring
 from offload.kv_cache.layers import Form, GrowingLayer
-from offload.layers.adapters import AdaptedLinear
+from offload.layers.adapters import AdaptedExperts, AdaptedLinear
 from offload.layers.expert_forward import call_of
+from offload.layers.peft_layers import adapted_experts, is_stack_wrapper
 from offload.tensor.offloaded import OffloadedTensor
 
 _LENGTHS = (7, 11)  # The made-up context takes the first that is not the batch's size.
@@ -49,6 +50,8 @@ class Recorder(DryRun):
     def __init__(self, block: torch.nn.Module, device: torch.device, batch: int) -> None:
         super().__init__(block, seed=0)
         self._mixtures = {e for e in block.modules() if getattr(call_of(e), "layer", None)}
+        wrappers = filter(is_stack_wrapper, block.modules() if device.type == "cpu" else ())
+        self._adapted = {each: adapted_experts(each) for each in wrappers}
         self._recording = Recording(device)
         self._tracer = Tracer(device, self._recording.steps)
         self._length = next(each for each in _LENGTHS if each != batch)
@@ -169,11 +172,18 @@ class Recorder(DryRun):
             # Those from outside the block reach the module by themselves.
             ins += tuple(each if each and each.buffer.is_in_arena else None for each in noted)
             outs = (tracer.fresh(out),)
-            if module in self._mixtures:
-                tracer.steps.append(Experts(outs, ins, module, module))
-            else:
-                tracer.steps.append(WeightCall(outs, ins, module))
+            tracer.steps.append(self._experts_step(module, outs, ins))
         return out
+
+    def _experts_step(self, module: Any, outs: Any, ins: Any) -> WeightCall:
+        if module in self._mixtures:
+            return Experts(outs, ins, module, module)
+        if module not in self._adapted:
+            return WeightCall(outs, ins, module)
+        experts = module.get_base_layer()
+        if adapted := self._adapted[module]:
+            return Experts(outs, ins, partial(_run_adapted, experts, adapted), experts, adapted)
+        return Experts(outs, ins, module, experts, needs_host=True)
 
     def tap(self, states: torch.Tensor, sink: Sink) -> None:
         value = self._tracer.value(states)  # Later steps may change it in place.
@@ -297,3 +307,14 @@ class Recorder(DryRun):
         if value.buffer.constant is None and value not in self._tracer.widened:
             raise UnfusableError("it computes a weight")
         return self._tracer.widened.get(value, weight)
+
+
+def _run_adapted(experts: Any, adapted: AdaptedExperts, *args: Any) -> Any:
+    """Runs the experts past PEFT's wrappers, so that their cache predicts and prefetches."""
+    call = call_of(experts)
+    before = call.adapted
+    try:
+        call.adapted = adapted
+        return experts(*args)
+    finally:
+        call.adapted = before

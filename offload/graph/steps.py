@@ -13,7 +13,7 @@ from offload.graph.cache_states import State
 from offload.graph.taps import Sink
 from offload.kernels.scoring import Rule, Scoring
 from offload.kv_cache.layers import Form
-from offload.layers.adapters import AdaptedLinear
+from offload.layers.adapters import AdaptedExperts, AdaptedLinear
 from offload.storage.files import contiguous_stride, lies_in_order
 
 # As in csrc/kernels/functions.h and csrc/steps/program.h.
@@ -199,6 +199,8 @@ class Experts(WeightCall):
     inputs only serve to predict later layers' experts."""
 
     module: Any
+    adapted: AdaptedExperts | None = None  # what PEFT's wrappers add to the module
+    needs_host: bool = False  # whether they add something that only their own code can
 
 
 @dataclass(eq=False, slots=True)

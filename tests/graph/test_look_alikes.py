@@ -313,9 +313,7 @@ def test_an_adapter(pair):
         torch.manual_seed(0)
         model.add_adapter(copy.deepcopy(config))
         model.eval()
-    fusion = require_the_same(pair)
-    assert "has an adapter" in fusion.unfused[WHOLE[0]]
-    assert "model.layers.0.mlp" in fusion.fused
+    assert require_the_same(pair).fused == WHOLE
 
 
 @pytest.mark.parametrize("option", ["output_attentions", "output_hidden_states"])

@@ -1,0 +1,109 @@
+"""PEFT's own LoRA modules, as fused decoding takes them.
+
+A recording follows the code of those on linear modules. Those on stacks of experts become part of
+the experts' step. Either way it points into PEFT's parameters, so training them never outdates it.
+"""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from offload.integrations.lora_linear import add_lora_in_matmul
+from offload.integrations.patching import around_forward, replaced_forward
+from offload.integrations.peft_patches import is_stored_by_output
+from offload.kernels.lora import Factors, Lora
+from offload.layers.adapters import AdaptedExperts, Adapter, Adapters
+from offload.layers.expert_forward import call_of
+from offload.tensor.offloaded import PLAIN
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def is_from_peft(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("peft.")
+
+
+def is_stack_wrapper(module: nn.Module) -> bool:
+    return is_from_peft(module) and type(module) is _lora_layers().ParamWrapper
+
+
+def is_fusable(module: Any) -> bool:
+    """Whether one of PEFT's modules does no more than add plain LoRA to a matmul or to experts."""
+    is_patched = replaced_forward(module) and around_forward(module) is not add_lora_in_matmul
+    if is_patched or not (is_stack_wrapper(module) or _is_linear(module)):
+        return False
+    if module.lora_variant or (module.disable_adapters and module.merged):
+        return False
+    stacks = getattr(call_of(module.get_base_layer()), "stack_names", ())
+    return _is_linear(module) or module.parameter_name in stacks
+
+
+def settings_of(module: Any) -> tuple[Any, ...]:
+    """Returns what a program may switch in a LoRA module between any two tokens."""
+    switches = module.disable_adapters, *module.active_adapters, len(module.merged_adapters)
+    return *switches, *module.scaling.values()
+
+
+def transpose_frozen_factors(block: nn.Module) -> None:
+    """PEFT's lora_B has neighbouring elements for different experts, so one expert's would take a
+    cache line each. This stores it by columns, which changes neither its shape nor its values."""
+    for wrapper in filter(is_stack_wrapper, block.modules()):
+        for factor in (each.weight for each in wrapper.lora_B.values()):
+            is_frozen = type(factor) in PLAIN and factor.is_cpu and not factor.requires_grad
+            if is_frozen and factor.stride(0) != 1:
+                with torch.inference_mode(False):
+                    factor.data = factor.data.t().contiguous().t()
+
+
+def is_adapting(outermost: nn.Module) -> bool:
+    """Whether the wrappers around a layer's experts add anything to them."""
+    return any(map(_active_names, _wrappers(outermost)))
+
+
+def adapted_experts(outermost: Any) -> AdaptedExperts | None:
+    """Returns what those wrappers add, or None unless the core can read that where it is."""
+    experts = outermost.get_base_layer()
+    stacks = {name: Lora(0, 0, (None, None)) for name in call_of(experts).stack_names}
+    for wrapper in _wrappers(outermost):
+        for name in _active_names(wrapper):
+            factors = _factors(wrapper, name, getattr(experts, "is_transposed", True))
+            if factors is None or any(stacks[wrapper.parameter_name].by_adapter):
+                return None
+            sizes = factors.a.shape[-1], factors.b.shape[-1]
+            stacks[wrapper.parameter_name] = Lora(*sizes, (None, factors))
+    return AdaptedExperts(Adapters({None: Adapter(1)}), stacks)
+
+
+def _factors(wrapper: Any, name: str, takes_rows: bool) -> Factors | None:
+    a, b = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight
+    if not all(type(each) in PLAIN and each.is_cpu for each in (a, b)):
+        return None
+    if a.dtype is not b.dtype or a.dtype not in _FLOATS or (a.stride(1), b.stride(0)) != (1, 1):
+        return None
+    is_reversed = takes_rows == is_stored_by_output(wrapper)
+    pair = a.detach(), b.detach()
+    return Factors.of_stack(*pair, wrapper.r[name], float(wrapper.scaling[name]), is_reversed)
+
+
+def _wrappers(module: Any) -> Iterator[Any]:
+    """Each stack has a wrapper of its own, and they enclose one another."""
+    while is_stack_wrapper(module):
+        yield module
+        module = module.base_layer
+
+
+def _active_names(wrapper: Any) -> list[str]:
+    if wrapper.disable_adapters or wrapper.merged:
+        return []
+    return [each for each in wrapper.active_adapters if each in wrapper.lora_A]
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return type(module) is _lora_layers().Linear
+
+
+def _lora_layers() -> Any:
+    return sys.modules["peft"].tuners.lora.layer
