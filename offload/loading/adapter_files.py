@@ -1,4 +1,4 @@
-"""The files of a PEFT adapter: its weights, and the tokenizer and settings that came with them."""
+"""The files of an adapter: its weights, and the tokenizer and settings that came with them."""
 
 import copy
 import json
@@ -12,14 +12,18 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from offload.base.errors import CheckpointError
+from offload.base.errors import CheckpointError, UsageError
+from offload.base.privacy import is_any_private
 from offload.config import Options
 from offload.loading.architecture import read_generation_config
 from offload.loading.base_record import BaseRecord
 from offload.loading.failures import MALFORMED, failing_as
+from offload.loading.gguf.adapter import require_lora
 from offload.loading.options import hub_options
 from offload.loading.source import Source
-from offload.storage.checkpoint import locate
+from offload.storage.checkpoint import Checkpoint, Located, locate
+from offload.storage.folder import Folder
+from offload.storage.gguf_files import read_gguf
 from offload.storage.hub import HubOptions
 
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -28,14 +32,19 @@ _VOCABULARIES = ("vocab*", "*.model", "tokenizer.model.*", "*.spm", "*.tiktoken"
 
 
 class AdapterFiles:
-    """Finds an adapter's files, and fetches each only when it is needed."""
+    """Finds an adapter's files, and fetches each only when it is needed. It is PEFT's folder, or
+    else one GGUF file, which has nothing but its factors."""
 
     def __init__(self, name: str, hub: HubOptions) -> None:
-        self.name, self.folder = name, locate(name, hub).folder
-        if not any(os.path.exists(self.folder.path / each) for each in WEIGHTS):
-            self.folder.reconnect()
-        if self.folder.fetch("adapter_config.json") is None:
-            raise CheckpointError(f"{name} is no adapter: it has no adapter_config.json.")
+        self.name, located = name, locate(name, hub)
+        self.folder, self.gguf = located.folder, None
+        if located.gguf:
+            self.folder, self.gguf = _NoFiles(name, self.folder.path), _open_gguf(located)
+        else:
+            if not any(os.path.exists(self.folder.path / each) for each in WEIGHTS):
+                self.folder.reconnect()
+            if self.folder.fetch("adapter_config.json") is None:
+                raise CheckpointError(f"{name} is no adapter: it has no adapter_config.json.")
         self.base = BaseRecord.read(self.folder)
         self.own_tokenizer: Any = None  # once it is loaded, if the adapter changes the base's
         self._source: Source | None = None  # the base that it was loaded with
@@ -54,6 +63,22 @@ class AdapterFiles:
         hub = hub_options(options, is_for_another=True)
         return {name: cls(os.fspath(path), hub) for name, path in named.items()}
 
+    @property
+    def base_name(self) -> str | None:
+        """The model that it was trained on, by the name that this had there."""
+        if self.base and self.base.model:
+            return self.base.model
+        with failing_as(f"Cannot read the config of {self.name}", *MALFORMED):
+            config = json.loads((self.folder.path / "adapter_config.json").read_bytes())
+            return str(config.get("base_model_name_or_path") or "") or None
+
+    @property
+    def is_private(self) -> bool:
+        """Whether other users are kept from reading its weights."""
+        if self.gguf:
+            return self.gguf.is_private
+        return is_any_private(self.folder.path / each for each in WEIGHTS)
+
     @cached_property
     def has_vocabulary(self) -> bool:
         if self.folder.fetch("tokenizer.json"):
@@ -67,6 +92,11 @@ class AdapterFiles:
 
     def download(self) -> Path:
         """Returns the local folder that holds the config and the weights."""
+        if self.gguf:
+            raise UsageError(
+                f"{self.name} is a GGUF, which can be run, or merged into a GGUF. This takes an "
+                "adapter's folder, as PEFT saves it."
+            )
         if not any(map(self.folder.fetch, WEIGHTS)):
             raise self.folder.missing(WEIGHTS[0])
         self.folder.mark_loaded()
@@ -134,6 +164,25 @@ class AdapterFiles:
             )
         if end:
             tokenizer.eos_token = end
+
+
+class _NoFiles(Folder):
+    """The files around a GGUF are not its own."""
+
+    def find(self, candidates: list[str]) -> None:
+        return None
+
+    def fetch(self, filename: str) -> None:
+        return None
+
+
+def _open_gguf(located: Located) -> Checkpoint:
+    assert located.gguf
+    require_lora(adapter := read_gguf(located.folder, located.gguf))
+    if adapter.is_local:
+        return adapter
+    located.folder.download(adapter.files)
+    return read_gguf(located.folder, located.gguf)
 
 
 def with_end_tokens(generation_config: Any, token_ids: Iterable[int | None]) -> Any:

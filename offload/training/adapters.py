@@ -46,7 +46,10 @@ def require_peft() -> Any:
 
 
 def read_adapter_config(adapter: AdapterFiles) -> Any:
-    """Returns PEFT's config, or refuses the adapter. Call it before the model is loaded."""
+    """Returns PEFT's config, or refuses the adapter. Call it before the model is loaded. A GGUF has
+    none."""
+    if adapter.gguf:
+        return None
     with explained(adapter):
         config = require_peft().PeftConfig.from_pretrained(str(adapter.download()))
     if kind := _kind_that_needs_the_wrapper(config):
@@ -80,9 +83,10 @@ def load_adapter(model: Any, adapter: AdapterFiles) -> Any:
         del tensors  # PEFT reads them again.
         _resize_for_adapter(model, source, config, stored)
         require_rows_for_tokens(model, adapter)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(record=True) as caught:
             # These are warnings about merging, which offload does itself.
             warnings.filterwarnings("ignore", ".*`tie_word_embeddings=True`")
+            warnings.filterwarnings("always", "Found missing adapter keys")
             adapted = peft.PeftModel.from_pretrained(
                 model, folder, config=config, torch_device="cpu"
             )
@@ -94,11 +98,25 @@ def load_adapter(model: Any, adapter: AdapterFiles) -> Any:
         raise CheckpointError(
             f"The adapter {source} was made for another model: only one of them has {differing[0]}."
         )
+    for warning in caught:
+        if str(warning.message).startswith("Found missing adapter keys"):
+            _restore_factors(placed, folder)
+        else:
+            warnings.warn(warning.message, stacklevel=1)
     nbytes = sum(each.nbytes for each in placed.values() if type(each) is not OffloadedTensor)
     runtime_of(model).parts.activation_budget.ledger.claim(object(), nbytes, "The adapter")
     if model.can_generate():
         model.generation_config = with_usual_end_tokens(model.generation_config, model, adapter)
     return adapted
+
+
+def _restore_factors(placed: dict[str, torch.Tensor], folder: str) -> None:
+    """PEFT renames an adapter's tensors as transformers does those of an old checkpoint. In some
+    models, such as Laguna, that drops factors whose names were right."""
+    with torch.no_grad():
+        for name, each in require_peft().load_peft_weights(folder, device="cpu").items():
+            if ".lora_" in name and name in placed:
+                placed[name].copy_(each)
 
 
 def with_usual_end_tokens(generation_config: Any, model: Any, adapter: AdapterFiles) -> Any:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from offload.base.errors import CheckpointError
 from offload.base.sizes import ProcessSize
 from offload.engine.kv_inputs import find_attentions
 from offload.engine.runtime import runtime_of
@@ -27,17 +26,20 @@ from offload.training.adapters import (
 )
 from offload.training.lora_reading import StoredLora, Target, UnshareableError, find_lora
 
-_COMPARED_ELEMENTS = 2**20
 _LATENT = "kv_b_proj"  # Latent attention applies it to the whole context.
 # Modules within these may get only some of a pass's tokens, or get them in another order.
 _NOT_BY_TOKEN = {_LATENT, "experts", "gate", "router", "indexer", "compressor", "altup"}
 
 
 def load_only_adapter(model: Any, inspection: Inspection) -> None:
-    """Gives the model the adapter that has no name. A Python program gets PEFT's own modules. A
-    command takes offload's where they can run it, since those are fused."""
+    """Gives the model the adapter that has no name. A Python program gets PEFT's own modules, which
+    it can switch and train. A command takes offload's where they can run it, since those keep the
+    factors in the model's dtype. A GGUF always takes them."""
     files = inspection.adapter
     assert files
+    if files.gguf:
+        load_loras(model, {None: find_lora(inspection, files)})
+        return
     is_command = isinstance(inspection.parsed.ram, ProcessSize)
     if is_command and model.can_generate() and model.device.type == "cpu":
         with suppress(UnshareableError):
@@ -109,15 +111,7 @@ def _require_fit(model: Any, stored: StoredLora) -> None:
     for path, stack, *_ in stored.targets:
         if stack and stack not in getattr(call_of(model.get_submodule(path)), "stack_names", ()):
             raise UnshareableError(name, f"{path}.{stack} is no stack of experts that offload runs")
-    # PEFT saves a whole head beside the factors that adapt it, whether or not it has changed.
-    for key, parameter in stored.copies.items():
-        own = model.get_parameter(parameter).detach()
-        step = max(1, _COMPARED_ELEMENTS * len(own) // own.numel())
-        for start in range(0, len(own), step):
-            with explained(stored.files):
-                rows = stored.read(key)[start : start + step]
-            if not torch.equal(rows.to(own.dtype), own[start : start + step].cpu()):
-                raise UnshareableError(name, f"it replaces {parameter} with other values")
+    stored.require_unchanged_copies(model)
 
 
 def _read_factors(model: Any, stored: Collection[StoredLora]) -> list[list[Factors]]:
@@ -159,13 +153,7 @@ def _allocate(
 
 
 def _read_target(stored: StoredLora, target: Target, rooms: Iterator[torch.Tensor]) -> Factors:
-    a, b = map(stored.read, target.keys)
-    b = b.t()
-    if target.stack:  # lora_A has each expert's ranks together, and lora_B each rank's experts.
-        a, b = a.unflatten(0, (-1, target.rank)), b.unflatten(0, (target.rank, -1)).transpose(0, 1)
-    copies = [next(rooms).view(each.shape).copy_(each) for each in (a, b)]
-    for key, each in zip(target.keys, copies, strict=True):
-        if not all(map(torch.isfinite, each.aminmax())):
-            raise CheckpointError(f"{key} in {stored.files.name} has values that are not finite.")
-    first, second = reversed(copies) if target.is_reversed else copies
-    return Factors(first, second, target.scale)
+    a, b, scale = stored.factors(target)
+    first, second = next(rooms), next(rooms)
+    for_a, for_b = (second, first) if target.is_reversed else (first, second)
+    return Factors(for_a.view(a.shape).copy_(a), for_b.view(b.shape).copy_(b), scale)

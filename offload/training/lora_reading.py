@@ -16,8 +16,13 @@ from transformers.pytorch_utils import Conv1D
 
 from offload.base.errors import CheckpointError, UsageError
 from offload.integrations.peft_patches import is_stored_by_output
+from offload.kernels.lora import Factors
 from offload.loading.adapter_files import WEIGHTS, AdapterFiles
+from offload.loading.gguf.adapter import PlacedAdapter
+from offload.loading.gguf.placing import placement_in
 from offload.loading.inspection import Inspection
+from offload.loading.source import GgufSource
+from offload.storage.checkpoint import Checkpoint
 from offload.training.adapters import PREFIX, explained, read_adapter_config, require_peft
 
 # These settings describe the adapter, serve its training, or are followed through PEFT.
@@ -31,6 +36,7 @@ _UNDERSTOOD = {
 }
 # The other ways to initialise an adapter change the base's weights too.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")
+_COMPARED_ELEMENTS = 2**20
 
 
 class UnshareableError(UsageError):
@@ -41,6 +47,7 @@ class UnshareableError(UsageError):
             f"The adapter {adapter} cannot share a model with others, since {reason}. Give it "
             "alone and without a name, as --adapter PATH."
         )
+        self.reason = reason
 
 
 class Target(NamedTuple):
@@ -52,6 +59,11 @@ class Target(NamedTuple):
     rank: int
     scale: float
     is_reversed: bool = False  # whether lora_B is the factor that meets the inputs
+    is_by_input: bool = False  # whether the model's matrix has a row for each input
+
+    @property
+    def parameter(self) -> str:
+        return f"{self.path}.{self.stack or 'weight'}"
 
 
 @dataclass(frozen=True)
@@ -75,9 +87,45 @@ class StoredLora:
                 return file.get_tensor(key)
         return torch.load(self.path, "cpu", weights_only=True, mmap=True)[key]
 
+    def factors(self, target: Target) -> Factors:
+        """They need not be contiguous, and may map the file."""
+        a, b = map(self.read, target.keys)
+        for key, each in zip(target.keys, (a, b), strict=True):
+            if not all(map(torch.isfinite, each.aminmax())):
+                raise CheckpointError(f"{key} in {self.files.name} has values that are not finite.")
+        if target.stack:
+            return Factors.of_stack(a, b, target.rank, target.scale, target.is_reversed)
+        return Factors(a, b.t(), target.scale)
+
+    def require_unchanged_copies(self, model: Any) -> None:
+        """PEFT saves a whole head beside the factors that adapt it, changed or not."""
+        for key, parameter in self.copies.items():
+            own = model.get_parameter(parameter).detach()
+            step = max(1, _COMPARED_ELEMENTS * len(own) // own.numel())
+            for start in range(0, len(own), step):
+                with explained(self.files):
+                    rows = self.read(key)[start : start + step]
+                if not torch.equal(rows.to(own.dtype), own[start : start + step].cpu()):
+                    reason = f"it replaces {parameter} with other values"
+                    raise UnshareableError(self.files.name, reason)
+
+
+@dataclass(frozen=True)
+class _GgufLora(StoredLora):
+    """Its headers are those of the factors that are made from its file."""
+
+    placed: PlacedAdapter
+
+    def factors(self, target: Target) -> Factors:
+        by_row, by_column = self.placed.factors(target.parameter)
+        a, b = (by_row, by_column) if target.is_by_input else (by_column, by_row)
+        return Factors(a, b, 1.0) if target.stack else Factors(a[0], b[0], 1.0)
+
 
 def find_lora(inspection: Inspection, files: AdapterFiles) -> StoredLora:
     """Raises UnshareableError for an adapter that only PEFT's own modules can run."""
+    if files.gguf:
+        return _find_in_gguf(inspection, files, files.gguf)
     config = read_adapter_config(files)
     if reason := _unshareable_setting(config):
         raise UnshareableError(files.name, reason)
@@ -109,6 +157,27 @@ def find_lora(inspection: Inspection, files: AdapterFiles) -> StoredLora:
         if name not in own or own[name].shape != left[key].shape:
             raise UnshareableError(files.name, f"its {key} does not fit this model")
     return StoredLora(files, files.folder.path / path, targets, copies, headers)
+
+
+def _find_in_gguf(inspection: Inspection, files: AdapterFiles, adapter: Checkpoint) -> StoredLora:
+    base = inspection.source
+    if not isinstance(base, GgufSource) or inspection.profiled:
+        raise UsageError(f"{files.name} is a GGUF, so it takes a GGUF as its base, and no profile.")
+    bare = inspection.build().model
+    placed = PlacedAdapter(adapter, placement_in(base.metadata, base.family, bare))
+    targets, headers = [], {}
+    for name, rank in placed.ranks.items():
+        path, _, leaf = name.rpartition(".")
+        module = bare.get_submodule(path)
+        *stack, rows, columns = getattr(getattr(module, leaf, None), "shape", (0, 0))
+        if not (stack or isinstance(module, nn.Linear | Conv1D)):
+            raise UsageError(f"{files.name} adapts {name}, which is no linear module or expert.")
+        by_input = getattr(module, "is_transposed", True) if stack else isinstance(module, Conv1D)
+        keys = f"{name}.a", f"{name}.b"
+        targets.append(Target(path, leaf if stack else None, keys, rank, 1.0, is_by_input=by_input))
+        for key, length in zip(keys, (rows, columns) if by_input else (columns, rows), strict=True):
+            headers[key] = torch.empty(*stack, rank, length, device="meta")
+    return _GgufLora(files, adapter.local_files[0].path, targets, {}, headers, placed)
 
 
 def _unshareable_setting(config: Any) -> str | None:
@@ -145,10 +214,11 @@ def _target_of(adapter: str, place: str, layer: Any) -> Target:
         if layer.get_param().ndim != 3:
             raise UnshareableError(adapter, f"it adapts the bare parameter {path}.{stack}")
         takes_rows = getattr(module, "is_transposed", True)
-        return Target(path, stack, keys, *sizes, takes_rows == is_stored_by_output(layer))
+        is_reversed = takes_rows == is_stored_by_output(layer)
+        return Target(path, stack, keys, *sizes, is_reversed, takes_rows)
     if type(module).forward not in (nn.Linear.forward, Conv1D.forward):
         raise UnshareableError(adapter, f"it adapts {path}, of the class {type(module).__name__}")
-    return Target(path, None, keys, *sizes)
+    return Target(path, None, keys, *sizes, is_by_input=isinstance(module, Conv1D))
 
 
 def _without_wrappers(name: str) -> str:

@@ -66,6 +66,11 @@ def check_given_config(metadata: Metadata, family: Family, config: Any) -> None:
             f"offload knows only from {' or '.join(family.model_types)} models. The config is "
             f"that of a {config.model_type} model. Open the file without config= (--config)."
         )
+    if name := family.folded_in(config):
+        raise CheckpointError(
+            f"The weights of {metadata.name} already hold its model's {name}, which the config "
+            "would apply again. Open the file without config= (--config)."
+        )
     differences = _differences_from_the_files_own(metadata.afresh(), family, config)
     if differences == []:
         return

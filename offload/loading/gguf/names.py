@@ -1,6 +1,6 @@
 """The names that a GGUF file has for a transformers model's tensors."""
 
-from offload.loading.gguf.families.changes import by_expert, by_latent_head, by_rows
+from offload.loading.gguf.families.changes import by_expert, by_latent_head, by_rows, halves
 
 # The end of a name in the model, less .weight or .bias, and the names that a file may have for it.
 OUTER_NAMES = {
@@ -67,8 +67,8 @@ MLP_SYNONYM = "block_sparse_moe"
 # One tensor in the model and several in a file, and the other way round.
 SPLIT_IN_FILE = {
     "ffn_gate_up_exps": by_expert("ffn_gate_exps", "ffn_up_exps"),
-    "ffn_gate_up_shexp": by_rows("ffn_gate_shexp", "ffn_up_shexp"),
-    "ffn_gate_up": by_rows("ffn_gate", "ffn_up"),
+    "ffn_gate_up_shexp": by_rows("ffn_gate_shexp", "ffn_up_shexp", lengths=halves),
+    "ffn_gate_up": by_rows("ffn_gate", "ffn_up", lengths=halves),
     "attn_kv_b": by_latent_head("attn_k_b", "attn_v_b"),
 }
 JOINED_IN_FILE = {

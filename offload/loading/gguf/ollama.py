@@ -49,7 +49,7 @@ def translate(checkpoint: Checkpoint) -> Checkpoint:
     if architecture == "mistral3" and str(keys.get("tokenizer.ggml.pre")) == "default":
         keys["tokenizer.ggml.pre"] = "tekken"
     tensors = {
-        _usual_name(name): tensor
+        usual_name(name): tensor
         for name, tensor in checkpoint.tensors.items()
         if not name.startswith(_UNUSED_TENSORS)
     }
@@ -69,6 +69,7 @@ def _gemma3_defaults(keys: dict[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def _usual_name(name: str) -> str:
+def usual_name(name: str) -> str:
+    """Returns llama.cpp's name for a tensor that Ollama may name otherwise."""
     match = re.fullmatch(r"(blk\.\d+\.)(.+)", name)
     return match[1] + _TENSOR_NAMES.get(match[2], match[2]) if match else name

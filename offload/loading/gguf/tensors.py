@@ -8,11 +8,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from offload.base.errors import CheckpointError
+from offload.formats.encodings import row_bytes
+from offload.kernels.isa import choose_isa
 from offload.kernels.rotation import Rotation
-from offload.loading.gguf.families.changes import log_of_negative
+from offload.kernels.unpacking import unpack
 from offload.loading.gguf.families.family import Family
-from offload.loading.gguf.matching import Part, Wanted, matches
+from offload.loading.gguf.matching import Part, Wanted, steps_of
 from offload.loading.rearranged import scaled, unrotated
+from offload.storage.assembly import part_of, read_extent
+from offload.storage.files import StoredTensor
 from offload.storage.gguf_scales import read_scales
 from offload.tensor.context import TensorContext
 from offload.tensor.offloaded import OffloadedTensor
@@ -47,13 +51,8 @@ def _make(wanted: Wanted, family: Family, context: TensorContext) -> torch.Tenso
         return family.constants[ending](target)
     if (tensor := wanted.split.join(parts, target) if wanted.split else parts[0]) is None:
         return parts[0]
-    for change in family.changes if wanted.is_changed else ():
-        if matches(change.tensors, wanted.role):
-            tensor = change.undo(tensor, target)
-    if target.name.endswith("A_log") and matches("ssm_a", wanted.role):
-        tensor = log_of_negative(tensor, target)
-    if wanted.is_transposed and tensor.ndim > 1:
-        tensor = tensor.transpose(-1, -2)
+    for step in steps_of(wanted, family):
+        tensor = step.undo(tensor, target)
     is_alike = [e for e in tensor.shape if e != 1] == [e for e in target.shape if e != 1]
     return tensor.view(target.shape) if is_alike and tensor.shape != target.shape else tensor
 
@@ -63,6 +62,14 @@ def _tensor_of(part: Part, context: TensorContext) -> OffloadedTensor:
     if scale := part.scale:
         tensor = scaled(tensor, cache(lambda: float(read_scales(scale)[0])))
     return unrotated(tensor, part.rotation) if part.rotation and tensor.ndim == 2 else tensor
+
+
+def read_rows(tensor: StoredTensor, rows: range) -> torch.Tensor:
+    """Returns some rows of a file's tensor, in float32. They are counted through a whole stack."""
+    encoding, length = tensor.encoding, tensor.shape[-1]
+    data = read_extent(part_of(tensor.extent, rows, row_bytes(encoding, length)))
+    stored = torch.from_numpy(data).view(len(rows), -1)
+    return unpack(choose_isa(), stored, encoding, length).float()
 
 
 def rotated_stacks(wanted: list[Wanted]) -> dict[str, Rotation]:

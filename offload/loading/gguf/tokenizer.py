@@ -49,7 +49,7 @@ def tokenizer_of(metadata: Metadata) -> Any:
     # It is filled afterwards, since transformers would take seconds to copy a full one.
     wrapped = PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer(BPE()),
-        chat_template=_chat_template(metadata),
+        chat_template=chat_template_of(metadata),
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
     )
@@ -175,7 +175,7 @@ def _surround(first: str | None, last: str | None, ids: Ids) -> TemplateProcessi
     return TemplateProcessing(single, [*single, *before, "$B", *after], specials)
 
 
-def _chat_template(metadata: Metadata) -> str | dict[str, str] | None:
+def chat_template_of(metadata: Metadata) -> str | dict[str, str] | None:
     default = metadata.get("tokenizer.chat_template")
     # The name of a format that is built into llama.cpp would render as itself, for any messages.
     if default and "{" not in default:

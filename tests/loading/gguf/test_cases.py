@@ -65,6 +65,11 @@ def test_a_config_with_layers_of_several_kinds_is_still_compared(name, setting, 
         offload.plan(path, config=config)
 
 
+def test_multipliers_that_the_weights_hold_are_not_applied_again(tmp_path):
+    with pytest.raises(offload.CheckpointError, match=r"already hold its model's .*multiplier"):
+        offload.plan(opened(tmp_path, "falcon_h1"), config=case_config("falcon_h1"))
+
+
 def test_every_family_has_a_sample(tmp_path):
     files = (read_gguf(Folder(name, tmp_path), case_sample(tmp_path, name).name) for name in NAMES)
     assert {each.metadata["general.architecture"] for each in files} == FAMILIES.keys()

@@ -1,4 +1,4 @@
-"""The ways to undo what llama.cpp's converter does to tensors.
+"""What llama.cpp's converter does to tensors: loading undoes it, and exporting does it again.
 
 A quantized matrix stays packed under the joins, the changes of order and views. Arithmetic is for
 small tensors, since it is done on a copy of the values.
@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy
 import torch
 
-from offload.loading.gguf.families.family import Change, Split, Step, Target
+from offload.loading.gguf.families.family import Change, Shapes, Split, Step, Target
 from offload.loading.rearranged import gate_and_up, latent_projection, rearranged
 from offload.storage.assembly import Assembly, Order, reordered
 from offload.storage.files import StoredTensor
@@ -22,35 +22,44 @@ from offload.tensor.offloaded import OffloadedTensor
 Places = Callable[[Target], torch.Tensor]
 
 
-def minus_one(tensor: torch.Tensor, _: Target) -> torch.Tensor:
-    return tensor - 1
-
-
-def log_of_negative(tensor: torch.Tensor, _: Target) -> torch.Tensor:
-    return tensor.neg().log()
-
-
-def transposed(tensor: torch.Tensor, _: Target) -> torch.Tensor:
-    return tensor.transpose(-1, -2)
-
-
-def reshaped(tensor: torch.Tensor, target: Target) -> torch.Tensor:
-    """Axes of size 1 come and go without this step."""
+def _reshape(tensor: torch.Tensor, target: Target) -> torch.Tensor:
     return tensor.reshape(target.shape) if tensor.numel() == math.prod(target.shape) else tensor
 
 
-def divided_by(factor: Callable[[Target], float]) -> Step:
-    return lambda tensor, target: tensor / factor(target)
+PLUS_ONE = Step(lambda tensor, _: tensor - 1, lambda tensor, _: tensor + 1)
+NEGATIVE_EXP = Step(lambda tensor, _: tensor.neg().log(), lambda tensor, _: tensor.exp().neg())
+TRANSPOSED = Step(lambda tensor, _: tensor.transpose(-1, -2), lambda tensor, _: tensor.mT)
+RESHAPED = Step(_reshape, lambda tensor, _: tensor)  # Axes of size 1 come and go without it.
+
+
+def only_if(applies: Callable[[Target], bool], step: Step) -> Step:
+    return Step(
+        lambda tensor, target: step.undo(tensor, target) if applies(target) else tensor,
+        lambda tensor, target: step.redo(tensor, target) if applies(target) else tensor,
+    )
+
+
+def multiplied_by(factor: Callable[[Target], float]) -> Step:
+    return Step(
+        lambda tensor, target: tensor / factor(target),
+        lambda tensor, target: tensor * factor(target),
+    )
 
 
 def rows_from(places: Places) -> Step:
     """Returns a step for any order of rows. A matmul then reorders its outputs."""
-    return lambda tensor, target: rearranged([tensor], rows=partial(places, target))
+    return Step(
+        lambda tensor, target: rearranged([tensor], rows=partial(places, target)),
+        lambda tensor, target: tensor.index_select(0, places(target).argsort()),
+    )
 
 
 def columns_from(places: Places) -> Step:
     """Returns a step for any order of columns. A matmul then reorders its inputs."""
-    return lambda tensor, target: rearranged([tensor], columns=lambda: places(target).argsort())
+    return Step(
+        lambda tensor, target: rearranged([tensor], columns=lambda: places(target).argsort()),
+        lambda tensor, target: tensor.index_select(1, places(target).argsort()),
+    )
 
 
 def rows_in_runs(places: Places) -> Step:
@@ -67,7 +76,12 @@ def rows_in_runs(places: Places) -> Step:
         made = reordered([stored], stored.shape, order, size, math.prod(stored.shape[1:]))
         return OffloadedTensor.of(tensor.offloaded_storage.context, made)
 
-    return undo
+    def redo(tensor: Any, target: Target) -> Any:
+        within = places(target).argsort()
+        runs = torch.arange(len(tensor)).view(-1, len(within))
+        return tensor.index_select(0, runs[:, within].flatten())
+
+    return Step(undo, redo)
 
 
 def interleaved(count: int, ways: int = 2) -> torch.Tensor:
@@ -92,18 +106,31 @@ def _pairs_of_a_head(target: Target) -> torch.Tensor:
 
 # Each head's query and key rows alternate between its two halves.
 ROTARY_PAIRS = (Change("attn_[qk]", rows_in_runs(_pairs_of_a_head)),)
-NORMS_PLUS_ONE = (Change(r"(?!ssm_norm).*norm\.weight", minus_one),)
+NORMS_PLUS_ONE = (Change(r"(?!ssm_norm).*norm\.weight", PLUS_ONE),)
 
 
-def by_rows(*parts: str, places: Places | None = None) -> Split:
-    """The parts' rows follow one another, or lie at `places` among those."""
+def halves(target: Target) -> list[int]:
+    return [target.shape[0] // 2] * 2
+
+
+def by_rows(
+    *parts: str, places: Places | None = None, lengths: Callable[[Target], list[int]] | None = None
+) -> Split:
+    """The parts' rows follow one another, or lie at `places` among those. `lengths` gives each
+    part's number of rows, for where there is no file."""
 
     def join(tensors: list[OffloadedTensor], target: Target) -> torch.Tensor | None:
         if len({each.shape[1:] for each in tensors}) > 1:
             return None
         return rearranged(tensors, rows=partial(places, target) if places else None)
 
-    return Split(parts, join)
+    def cut(tensor: Any, target: Target, shapes: Shapes | None) -> list[Any] | None:
+        if not (sizes := [each[0] for each in shapes] if shapes else lengths and lengths(target)):
+            return None
+        rows = places(target).argsort() if places else torch.arange(len(tensor))
+        return [tensor.index_select(0, each) for each in rows.split(sizes)]
+
+    return Split(parts, join, cut)
 
 
 def by_expert(*parts: str) -> Split:
@@ -118,7 +145,11 @@ def by_expert(*parts: str) -> Split:
             return gate_and_up(*tensors)
         return torch.cat(tensors, 1)
 
-    return Split(parts, join)
+    def cut(tensor: Any, *_: object) -> list[Any]:
+        runs = torch.arange(tensor.shape[1]).chunk(len(parts))
+        return [tensor.index_select(1, each) for each in runs]
+
+    return Split(parts, join, cut)
 
 
 def alternating_by_expert(first: str, second: str) -> Split:
@@ -135,7 +166,10 @@ def alternating_by_expert(first: str, second: str) -> Split:
         stored = reordered([one, other], shape, in_turn, 2, math.prod(shape[2:]))
         return OffloadedTensor.of(tensors[0].offloaded_storage.context, stored)
 
-    return Split((first, second), join)
+    def cut(tensor: Any, *_: object) -> list[Any]:
+        return [tensor.index_select(1, torch.arange(start, tensor.shape[1], 2)) for start in (0, 1)]
+
+    return Split((first, second), join, cut)
 
 
 def by_latent_head(keys: str, values: str) -> Split:
@@ -146,7 +180,15 @@ def by_latent_head(keys: str, values: str) -> Split:
         fits = len(one) == len(other) == 3 and one[:2] == other[::2]
         return latent_projection(*tensors) if fits else None
 
-    return Split((keys, values), join)
+    def cut(tensor: Any, _: Target, shapes: Shapes | None) -> list[Any] | None:
+        if shapes is None:
+            return None
+        (heads, _rank, key_size), value_size = shapes[0], shapes[1][1]
+        by_head = tensor.unflatten(0, (heads, -1))
+        runs = torch.arange(key_size + value_size).split([key_size, value_size])
+        return [by_head.index_select(1, runs[0]).mT, by_head.index_select(1, runs[1])]
+
+    return Split((keys, values), join, cut)
 
 
 def _are_alike(tensors: list[OffloadedTensor]) -> bool:

@@ -1,6 +1,6 @@
 """DeepSeek-V4, with its compressed attention, hyper-connections and routing by token."""
 
-from offload.loading.gguf.families.changes import reshaped
+from offload.loading.gguf.families.changes import RESHAPED
 from offload.loading.gguf.families.family import Change, Family
 from offload.loading.gguf.families.latent import HYPER_CONNECTION_NAMES, HYPER_CONNECTIONS, INDEXER
 from offload.loading.gguf.families.layers import ONE_SWIGLU_LIMIT, kinds, per_layer
@@ -50,7 +50,7 @@ FAMILIES = {
             "rope_theta": lambda m: m.get("rope.freq_base", 1e4),
             "compress_rope_theta": "attention.compress_rope_freq_base",
         },
-        (Change("attn_output_a", reshaped),),  # Some files give each group an axis.
+        (Change("attn_output_a", RESHAPED),),  # Some files give each group an axis.
         names={
             **HYPER_CONNECTION_NAMES,
             **{f"hc_head.hc_{e}": f"output_hc_{e}.weight" for e in ("fn", "base", "scale")},

@@ -1,5 +1,6 @@
 """The description of one GGUF architecture."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ Setting = Callable[[Metadata], Any] | str | bool | int | float | None
 # The values of a key that transformers can follow.
 Allowed = tuple[object, ...] | Callable[[Metadata], tuple[object, ...]]
 
+Shapes = Sequence[tuple[int, ...]]
+
 
 class Target(NamedTuple):
     """The tensor of the model that is being made."""
@@ -25,15 +28,20 @@ class Target(NamedTuple):
     metadata: Metadata
 
 
-# A step takes an offloaded tensor. Torch's operators are only recorded on it, so nothing is read.
-Step = Callable[[Any, Target], torch.Tensor]
+class Step(NamedTuple):
+    """Something that llama.cpp's converter does to a tensor, in both directions."""
+
+    # It takes an offloaded tensor. Torch's operators are only recorded on that, so nothing is read.
+    undo: Callable[[Any, Target], torch.Tensor]
+    # It takes a plain tensor, or a `Selection` for a matrix. It may leave reshaping to its caller.
+    redo: Callable[[Any, Target], Any]
 
 
 class Change(NamedTuple):
-    """Something that llama.cpp's converter does to some tensors, and the step that undoes it."""
+    """A step, and the tensors to which the converter applies it."""
 
     tensors: str  # a regular expression for a name less `blk.N.`, with or without its last suffix
-    undo: Step
+    step: Step
 
 
 class Split(NamedTuple):
@@ -42,6 +50,9 @@ class Split(NamedTuple):
     parts: tuple[str, ...]
     # It gives None if the parts do not make up the target's shape.
     join: Callable[[list[OffloadedTensor], Target], torch.Tensor | None]
+    # It takes what a step's `redo` does, and the parts' shapes if there is a file to tell them. It
+    # gives None if it cannot do without those.
+    cut: Callable[[Any, Target, Shapes | None], list[Any] | None]
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,7 @@ class Family:
     unlisted: tuple[str, ...] = ()  # settings that the config class takes without listing them
     # Settings in which the model's own config may differ from the rebuilt one and mean the same.
     uncompared: tuple[str, ...] = ()
+    folded: str | None = None  # a regular expression for settings that multiply the file's weights
 
     # The file's names for the model's tensors, which are tried before the usual ones. A star in
     # the model's name stands for a number, such as an expert's, which picks from the file's stack.
@@ -86,6 +98,14 @@ class Family:
     def model_types(self) -> tuple[str, ...]:
         """The model types that a config which the user names may have."""
         return self.configs or (str(self.model_type),)
+
+    def folded_in(self, config: Any) -> str | None:
+        """Returns a setting that makes this model's weights differ from those of its file."""
+        for name, value in config.to_dict().items() if self.folded else ():
+            factors = value if isinstance(value, list | tuple) else [value]
+            if re.fullmatch(str(self.folded), name) and set(factors) - {1, None}:
+                return str(name)
+        return None
 
     def made_from(self, *configs: str) -> "Family":
         return replace(self, configs=configs)

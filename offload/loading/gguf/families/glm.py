@@ -1,10 +1,8 @@
 """GLM-4 and its mixture. GLM-5 has latent attention, and is described with its kind."""
 
-from typing import Any
-
 import torch
 
-from offload.loading.gguf.families.changes import interleaved, rows_in_runs
+from offload.loading.gguf.families.changes import interleaved, only_if, rows_in_runs
 from offload.loading.gguf.families.family import Change, Family, Target
 from offload.loading.gguf.families.settings import (
     GROUPED_EXPERTS,
@@ -21,17 +19,17 @@ def _rotary_halves(target: Target) -> torch.Tensor:
     return torch.cat([interleaved(rotated).argsort(), torch.arange(rotated, size, device="cpu")])
 
 
-def _pair_rotary_rows(tensor: Any, target: Target) -> torch.Tensor:
-    """A head's rotated rows are pairs. For a vision model, the converter makes them two halves."""
-    if target.metadata.get("rope.dimension_sections") is None:
-        return tensor
-    return rows_in_runs(_rotary_halves)(tensor, target)
+def _is_for_vision(target: Target) -> bool:
+    return target.metadata.get("rope.dimension_sections") is not None
 
+
+# A head's rotated rows are pairs. For a vision model, the converter makes them two halves.
+_ROTARY_HALVES = only_if(_is_for_vision, rows_in_runs(_rotary_halves))
 
 FAMILIES = {
     "glm4": Family(
         "glm4",
-        changes=(Change("attn_[qk]", _pair_rotary_rows),),
+        changes=(Change("attn_[qk]", _ROTARY_HALVES),),
         rope=PARTLY_ROTARY,
         names={
             "post_self_attn_layernorm": "post_attention_norm",

@@ -1,6 +1,6 @@
 """The models that put Mamba-2 or short convolutions between their layers of attention."""
 
-from offload.loading.gguf.families.changes import ROTARY_PAIRS, reshaped
+from offload.loading.gguf.families.changes import RESHAPED, ROTARY_PAIRS
 from offload.loading.gguf.families.family import Change, Family
 from offload.loading.gguf.families.layers import kinds
 from offload.loading.gguf.families.llama import FAMILIES as LLAMAS
@@ -34,7 +34,7 @@ def _granite_shared_width(m: Metadata) -> int:
     return m.shape_of("ffn_down_shexp.weight" if has_experts else "ffn_down.weight")[1]
 
 
-_MAMBA_CHANGES = (*ROTARY_PAIRS, Change("ssm_norm", reshaped))  # The norm has a row for each group.
+_MAMBA_CHANGES = (*ROTARY_PAIRS, Change("ssm_norm", RESHAPED))  # The norm has a row for each group.
 _GRANITE_KINDS = kinds("full_attention", ssm_in="linear_attention")
 
 _NEMOTRON_H = Family(

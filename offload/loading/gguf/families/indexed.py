@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from offload.loading.gguf.families.changes import divided_by
-from offload.loading.gguf.families.family import Change, Family, Setting, Target
+from offload.loading.gguf.families.changes import multiplied_by
+from offload.loading.gguf.families.family import Change, Family, Setting, Step, Target
 from offload.loading.gguf.families.latent import (
     HYPER_CONNECTION_NAMES,
     HYPER_CONNECTIONS,
@@ -57,6 +57,10 @@ _DOTS_SLIDING: dict[str, Setting] = {
 # They repeat the size of the latent state, which is what llama.cpp caches.
 _CACHED_SIZES = r"attention\.(key|value)_length(_swa)?"
 
+_LEARNED_FREQUENCIES = Step(
+    lambda factors, _: factors.log().neg(), lambda alpha, _: alpha.neg().exp()
+)
+
 FAMILIES = {
     "dots3note": Family(
         "dots3_note_text",
@@ -73,7 +77,7 @@ FAMILIES = {
             "shared_experts_intermediate_size": shared_expert_width,
             "rope_parameters": _dots_rotation,
         },
-        (Change("attn_(q|kv)_a_norm", divided_by(_latent_scale)),),
+        (Change("attn_(q|kv)_a_norm", multiplied_by(_latent_scale)),),
         unlisted=tuple(_DOTS_SLIDING),
         names={
             **INDEXER_NAMES,
@@ -98,7 +102,7 @@ FAMILIES = {
             "final_logit_softcapping": lambda m: m["final_logit_softcapping"],
             "rope_parameters": _mistral_rotation,
         },
-        (Change("rope_freqs", lambda factors, _: factors.log().neg()),),
+        (Change("rope_freqs", _LEARNED_FREQUENCIES),),
         names={
             **INDEXER_NAMES,
             "rotary_emb.alpha": "rope_freqs.weight",

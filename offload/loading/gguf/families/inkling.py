@@ -2,13 +2,12 @@
 residual stream's earlier states. One kind runs its middle layers several times."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from offload.base.errors import CheckpointError
-from offload.loading.gguf.families.changes import transposed
-from offload.loading.gguf.families.family import Change, Family, Setting, Target
+from offload.loading.gguf.families.changes import TRANSPOSED, only_if
+from offload.loading.gguf.families.family import Change, Family, Setting, Step, Target
 from offload.loading.gguf.families.settings import GROUPED_EXPERTS, SIGMOID, unless_zero
 from offload.loading.gguf.families.windows import layer_kinds, where
 from offload.storage.assembly import read_extent
@@ -18,9 +17,11 @@ def _in_layers(key: str, is_sliding: bool) -> Setting:
     return lambda m: where(m, key, is_sliding)
 
 
-def _static_filter(tensor: Any, target: Target) -> torch.Tensor:
-    """A filter that also depends on the token lists its taps from the newest token back."""
-    return tensor.t().flip(0) if target.name.endswith("static_weight") else tensor
+# A filter that also depends on the token lists its taps from the newest token back.
+_STATIC_FILTER = only_if(
+    lambda target: target.name.endswith("static_weight"),
+    Step(lambda tensor, _: tensor.t().flip(0), lambda tensor, _: tensor.flip(0).t()),
+)
 
 
 def _message_queries(target: Target) -> torch.Tensor:
@@ -60,7 +61,7 @@ _INKLING = Family(
         "final_logit_softcapping": unless_zero("final_logit_softcapping", None),
         "intermediate_size": "expert_feed_forward_length",
     },
-    (Change("attn_[kv]_conv", _static_filter), Change("attn_rel_bias", transposed)),
+    (Change("attn_[kv]_conv", _STATIC_FILTER), Change("attn_rel_bias", TRANSPOSED)),
     names={
         "embed_norm": "token_embd_norm",
         "final_input.query": "output_res_query.weight",

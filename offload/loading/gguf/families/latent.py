@@ -1,11 +1,12 @@
 """The mixtures with DeepSeek's latent attention, whose keys and values share a low-rank state."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from offload.loading.gguf.families.family import Allowed, Family, Setting, Split, Target
+from offload.loading.gguf.families.family import Allowed, Family, Setting, Shapes, Split, Target
 from offload.loading.gguf.families.layers import (
     MLP_KINDS,
     ONE_SWIGLU_LIMIT,
@@ -80,6 +81,10 @@ def _joined_filters(tensors: list[Any], target: Target) -> torch.Tensor | None:
     return torch.cat([each.view(-1, width) for each in tensors])
 
 
+def _cut_filters(tensor: torch.Tensor, _: Target, shapes: Shapes | None) -> list[Any] | None:
+    return [*tensor.flatten().split([*map(math.prod, shapes)])] if shapes else None
+
+
 LATENT: dict[str, Setting] = {
     **GROUPED_EXPERTS,
     "num_key_value_heads": "attention.head_count",
@@ -140,7 +145,9 @@ _DELTA_NAMES = {
     "self_attn.b_proj": "ssm_beta",
     "self_attn.o_norm": "ssm_norm",
 }
-_DELTA_FILTERS = {"ssm_conv1d": Split(tuple(f"ssm_conv1d_{e}" for e in "qkv"), _joined_filters)}
+_DELTA_FILTERS = {
+    "ssm_conv1d": Split(tuple(f"ssm_conv1d_{e}" for e in "qkv"), _joined_filters, _cut_filters)
+}
 _NO_ROTATION = r"rope\.freq_base"
 
 FAMILIES = {

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from offload.loading.gguf.families.changes import NORMS_PLUS_ONE, alternating_by_expert, transposed
+from offload.loading.gguf.families.changes import NORMS_PLUS_ONE, TRANSPOSED, alternating_by_expert
 from offload.loading.gguf.families.family import Allowed, Change, Family, Setting
 from offload.loading.gguf.families.layers import MLP_KINDS, indexed_attention, per_layer
 from offload.loading.gguf.families.llama3_rope import llama3_rope
@@ -87,7 +87,7 @@ FAMILIES = {
             "attn_temperature_tuning": _has_chunks,
             "use_qk_norm": lambda m: m.get("expert_count") != _MAVERICKS_EXPERTS,
         },
-        (Change("ffn_(gate_up|down)_exps", transposed),),
+        (Change("ffn_(gate_up|down)_exps", TRANSPOSED),),
         names={
             **{f"feed_forward.{each}_proj": f"ffn_{each}" for each in ("gate", "up", "down")},
             **{

@@ -2,11 +2,9 @@
 
 from dataclasses import replace
 
-import torch
-
 from offload.base.errors import CheckpointError
-from offload.loading.gguf.families.changes import ROTARY_PAIRS, divided_by, minus_one
-from offload.loading.gguf.families.family import Change, Family, Target
+from offload.loading.gguf.families.changes import PLUS_ONE, ROTARY_PAIRS, multiplied_by
+from offload.loading.gguf.families.family import Change, Family, Step
 from offload.loading.gguf.families.settings import EXPERTS, SIGMOID, unless_zero
 from offload.loading.gguf.families.windows import (
     ONLY_WINDOWS_ROTATE,
@@ -35,11 +33,11 @@ def _rotary_bases(m: Metadata) -> list[float]:
     return [rotary_base(m) if each else 0 for each in has_window(m)]
 
 
-def _residual_gate(share: torch.Tensor, target: Target) -> torch.Tensor:
-    """The file has the share that the gate lets in. The share that it keeps follows from that."""
-    return share.logit() * target.config.residual_gate_temperature
-
-
+# The file has the share that the gate lets in. The share that it keeps follows from that.
+_RESIDUAL_GATE = Step(
+    lambda share, target: share.logit() * target.config.residual_gate_temperature,
+    lambda gate, target: (gate / target.config.residual_gate_temperature).sigmoid(),
+)
 _GLIMMER = Family(
     "muse_glimmer_text",
     {
@@ -50,7 +48,7 @@ _GLIMMER = Family(
         "final_logit_softcapping": lambda m: m.get("final_logit_softcapping", 30.0),
         "post_norm_eps": "post_norm_epsilon",
     },
-    (*ROTARY_PAIRS, Change("(?!output_norm).*norm", minus_one)),
+    (*ROTARY_PAIRS, Change("(?!output_norm).*norm", PLUS_ONE)),
     names={"self_attn.gate_proj": "attn_gate"},
     unused="attn_[qk]_norm",
     fixed_keys=ONLY_WINDOWS_ROTATE,
@@ -62,8 +60,8 @@ FAMILIES = {
         _GLIMMER,
         changes=(
             *_GLIMMER.changes,
-            Change("ffn_gate_inp", divided_by(lambda target: target.config.output_multiplier)),
-            Change(".*_resid_beta", _residual_gate),
+            Change("ffn_gate_inp", multiplied_by(lambda target: target.config.output_multiplier)),
+            Change(".*_resid_beta", _RESIDUAL_GATE),
         ),
         names={
             **_GLIMMER.names,

@@ -4,7 +4,13 @@ from functools import partial
 
 import torch
 
-from offload.loading.gguf.families.changes import NORMS_PLUS_ONE, by_rows, columns_from, rows_from
+from offload.loading.gguf.families.changes import (
+    NORMS_PLUS_ONE,
+    by_rows,
+    columns_from,
+    only_if,
+    rows_from,
+)
 from offload.loading.gguf.families.family import Change, Family, Setting, Step, Target
 from offload.loading.gguf.families.settings import (
     NORMALIZED,
@@ -34,30 +40,40 @@ def _value_heads(size_of_head: str | None, axis: int, target: Target) -> torch.T
     return torch.cat([others, own.view(-1, keys, size).transpose(0, 1).flatten()])
 
 
-def _untiled(size_of_head: str | None, axis: int) -> Step:
+def _has_groups(target: Target) -> bool:
+    return bool(target.config.linear_num_key_heads != target.config.linear_num_value_heads)
+
+
+def _tiled(size_of_head: str | None, axis: int) -> Step:
     step = (columns_from if axis else rows_from)(partial(_value_heads, size_of_head, axis))
+    return only_if(_has_groups, step)
 
-    def undo(tensor: torch.Tensor, target: Target) -> torch.Tensor:
-        has_groups = target.config.linear_num_key_heads != target.config.linear_num_value_heads
-        return step(tensor, target) if has_groups else tensor
 
-    return undo
+def _input_sizes(target: Target) -> list[int]:
+    """Returns the numbers of linear attention's query, key, value and gate rows."""
+    config = target.config
+    keys = config.linear_num_key_heads * config.linear_key_head_dim
+    values = config.linear_num_value_heads * config.linear_value_head_dim
+    return [keys, keys, values, values]
 
 
 def _by_key_head(target: Target) -> torch.Tensor:
     """Returns the order that puts each key head's query, key, value and gate rows together."""
-    config = target.config
-    groups = config.linear_num_key_heads
-    sizes = [groups * config.linear_key_head_dim] * 2
-    sizes += [config.linear_num_value_heads * config.linear_value_head_dim] * 2
+    sizes, groups = _input_sizes(target), target.config.linear_num_key_heads
     runs = torch.arange(sum(sizes), device="cpu").split(sizes)
     return torch.cat([run.view(groups, -1) for run in runs], 1).flatten()
 
 
+def _inputs_and_gate(target: Target) -> list[int]:
+    *others, gate = _input_sizes(target)
+    return [sum(others), gate]
+
+
+_INPUTS = by_rows("attn_qkv", "attn_gate", places=_by_key_head, lengths=_inputs_and_gate)
 TILED_VALUE_HEADS = (
-    Change("ssm_(a|dt|alpha|beta)", _untiled(None, axis=0)),
-    Change("attn_qkv|attn_gate|ssm_conv1d", _untiled("linear_value_head_dim", axis=0)),
-    Change("ssm_out", _untiled("linear_value_head_dim", axis=1)),
+    Change("ssm_(a|dt|alpha|beta)", _tiled(None, axis=0)),
+    Change("attn_qkv|attn_gate|ssm_conv1d", _tiled("linear_value_head_dim", axis=0)),
+    Change("ssm_out", _tiled("linear_value_head_dim", axis=1)),
 )
 QWEN_EXPERTS: dict[str, Setting] = {
     "num_experts": "expert_count",
@@ -102,7 +118,7 @@ FAMILIES = {
         {**QWEN35.settings, **QWEN_EXPERTS, **SHARED_EXPERT, "norm_topk_prob": True},
         NORMS_PLUS_ONE,
         PARTLY_ROTARY,
-        split={"ssm_in": by_rows("attn_qkv", "attn_gate", places=_by_key_head)},
+        split={"ssm_in": _INPUTS},
         fixed_keys=NORMALIZED | {"ssm.v_head_reordered": (False,)},
     ),
     "qwen35": QWEN35,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from offload.base.errors import CheckpointError
-from offload.loading.gguf.families.changes import NORMS_PLUS_ONE, by_rows, minus_one
+from offload.loading.gguf.families.changes import NORMS_PLUS_ONE, PLUS_ONE, by_rows
 from offload.loading.gguf.families.family import Change, Family, Setting, Target
 from offload.loading.gguf.families.qwen import QWEN35, QWEN_EXPERTS, TILED_VALUE_HEADS
 from offload.loading.gguf.families.settings import SHARED_EXPERT
@@ -117,7 +117,7 @@ FAMILIES = {
     "qwen4exp": Family(
         "qwen4_exp_text",
         _SETTINGS,
-        (*NORMS_PLUS_ONE, Change("ple_norm_(key|query|conv)", minus_one), *TILED_VALUE_HEADS),
+        (*NORMS_PLUS_ONE, Change("ple_norm_(key|query|conv)", PLUS_ONE), *TILED_VALUE_HEADS),
         QWEN35.rope,
         configs=("qwen4_exp_text", "qwen4_moe_text"),
         names={

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from offload.loading.gguf.families.changes import reshaped
+from offload.loading.gguf.families.changes import RESHAPED
 from offload.loading.gguf.families.family import Change, Family, Setting
 from offload.loading.gguf.families.hybrids import LFM2_NAMES, mamba_head_size, mamba_names
 from offload.loading.gguf.families.layers import kinds
@@ -12,7 +12,7 @@ from offload.loading.gguf.families.windows import has_window
 from offload.loading.gguf.metadata import Metadata
 
 _EPSILON = "attention.layer_norm_rms_epsilon"
-_GROUPED_NORM = (Change("ssm_norm", reshaped),)  # It has a row for each group.
+_GROUPED_NORM = (Change("ssm_norm", RESHAPED),)  # It has a row for each group.
 
 
 def _expansion(m: Metadata) -> int:
@@ -84,7 +84,6 @@ FAMILIES = {
         head_dim=mamba_head_size,
         n_groups="ssm.group_count",
     ),
-    # The converter works all of its multipliers into the weights.
     "falcon-h1": Family(
         "falcon_h1",
         {
@@ -98,6 +97,7 @@ FAMILIES = {
             "mlp_bias": has("ffn_down.bias"),
         },
         _GROUPED_NORM,
+        folded=".*_multipliers?",
         names=_MIXED_NAMES,
     ),
     "jamba": Family(

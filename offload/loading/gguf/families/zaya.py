@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from offload.loading.gguf.families.family import Change, Family, Target
+from offload.loading.gguf.families.family import Change, Family, Step, Target
 from offload.loading.gguf.families.settings import rotary_share
 from offload.loading.gguf.families.windows import rotary_base
 from offload.loading.gguf.metadata import Metadata
@@ -19,9 +19,14 @@ def _rotation(m: Metadata) -> dict[str, Any]:
     return {"hybrid": {"rope_type": "default", **rope}}
 
 
-def _grouped_filter(tensor: Any, target: Target) -> torch.Tensor:
-    """The file has the taps first, and an axis for the groups."""
+def _by_output(tensor: Any, _: Target) -> torch.Tensor:
     return tensor.permute(1, 2, 3, 0).flatten(0, 1) if tensor.ndim == 4 else tensor
+
+
+def _by_tap(tensor: torch.Tensor, target: Target) -> torch.Tensor:
+    """The file has a grouped filter's taps first, and an axis for the groups."""
+    is_grouped = tensor.ndim == 3 and len(target.metadata.shape_of("cca_conv_grp.weight")) == 4
+    return tensor.permute(2, 0, 1) if is_grouped else tensor
 
 
 def _bias(part: str, term: str) -> Callable[[Target], torch.Tensor]:
@@ -53,7 +58,7 @@ FAMILIES = {
             "cca_time0": "ssm.conv_kernel",
             "cca_time1": lambda m: m.shape_of("cca_conv_grp.weight")[0],
         },
-        (Change("cca_conv_grp", _grouped_filter),),
+        (Change("cca_conv_grp", Step(_by_output, _by_tap)),),
         names={
             "input_hidden_states_scale": "res_scale_in.weight",
             "input_hidden_states_bias": "res_scale_in.bias",

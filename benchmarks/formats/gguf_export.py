@@ -1,0 +1,155 @@
+"""Checks exported adapters and merged models of every architecture against llama.cpp itself.
+
+    python -m benchmarks.formats.gguf_export LLAMA_CPP --library DIR [--only NAME ...]
+
+Each of the converter's tiny samples gets a random LoRA on all of its matrices. The merged file must
+score in llama.cpp as the adapter does in offload. Each kind of matrix is then given to llama.cpp
+alone, to find those that it ignores, which offload must refuse. The rest, as one adapter, must
+score as their merge does, and as that adapter's file does in offload.
+"""
+
+import argparse
+import logging
+import re
+import sys
+import tempfile
+import warnings
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import transformers
+from support.exports import adaptable, open_lora, random_lora
+from support.gguf_cases import CASE_SAMPLES, case_sample
+from support.tiny import relative_error, token_ids
+
+import offload
+from benchmarks.formats.llama_cpp_source import Library
+from offload.base.errors import one_line
+from offload.config import Options
+from offload.loading.gguf.unadapted import is_adapted_by_llama_cpp
+from offload.loading.inspection import inspect_model
+from offload.training.export import adapter
+from offload.training.export.factors import PlacedLora
+from offload.training.export.model import ModelExport
+from offload.training.lora_reading import Target
+
+PROMPT = token_ids(1, 12)
+TOLERANCE = 1e-3  # of the largest logit
+
+
+class Verdict(NamedTuple):
+    faults: list[str]
+    summary: str
+
+
+class Trial:
+    """One architecture's sample, with an adapter on all of its matrices."""
+
+    def __init__(self, name: str, library: Library, folder: Path) -> None:
+        self._library, self._folder = library, folder
+        self._base, self._lora = case_sample(folder, name), folder / "lora"
+        self._plain = self._theirs(self._base)
+        model = inspect_model(self._base, Options(gpu=0)).build(has_data=True).model
+        modules, stacks = adaptable(model, has_routers=True)
+        # transformers multiplies by this weight without calling its module.
+        modules = [each for each in modules if not each.endswith("dt_proj")]
+        head = [] if model.config.tie_word_embeddings else ["lm_head"]
+        random_lora(model, self._lora, modules + head, stacks, size=1 / 16)
+        self._inspection, self._stored, self._placement = open_lora(self._base, self._lora)
+
+    def run(self) -> Verdict:
+        # llama.cpp computes a few architectures otherwise than transformers does.
+        allowed = max(TOLERANCE, 3 * self._error(self._plain))
+        merged = self._error(self._theirs(self._merged(self._stored.targets)), adapter=self._lora)
+        faults = [f"the merged file is off by {merged:.1g}"] if merged > allowed else []
+        taken, refused, needless = list[Target](), [], []
+        for roles, targets in self._targets_by_roles().items():
+            has_effect = not torch.equal(self._adapted(targets), self._plain)
+            architecture, kind = self._placement.architecture, "+".join(roles)
+            if all(is_adapted_by_llama_cpp(architecture, f"{each}.weight") for each in roles):
+                taken += targets
+                is_idle = "indexer" in kind  # In so short a prompt, it selects every token.
+                faults += [] if has_effect or is_idle else [f"{architecture} ignores {kind}"]
+            else:
+                (needless if has_effect else refused).append(kind)
+        adapted = self._adapted(taken)
+        error = relative_error(adapted, self._theirs(self._merged(taken)))
+        faults += [f"the adapter is off by {error:.1g}"] if error > TOLERANCE else []
+        ours = self._error(adapted, adapter=self._folder / "adapter.gguf")
+        faults += [f"offload runs that adapter off by {ours:.1g}"] if ours > allowed else []
+        summary = f"merged within {merged:.1g}, adapter within {error:.1g}"
+        summary += f"; ignored and refused: {', '.join(refused)}" if refused else ""
+        summary += f"; refused, with some effect: {', '.join(needless)}" if needless else ""
+        return Verdict(faults, summary)
+
+    def _targets_by_roles(self) -> dict[tuple[str, ...], list[Target]]:
+        roles, found = defaultdict(list), defaultdict(list)
+        for name, pieces in self._placement.pieces.items():
+            for piece in pieces:
+                roles[piece.name].append(re.sub(r"^blk\.\d+\.|\.weight$", "", name))
+        for target in self._stored.targets:
+            found[tuple(roles[target.parameter])].append(target)
+        return found
+
+    def _merged(self, targets: list[Target]) -> Path:
+        lora = PlacedLora(replace(self._stored, targets=targets), self._placement)
+        export = ModelExport(self._inspection.checkpoint, self._placement, {}, lora=lora)
+        export.write(path := self._folder / "merged.gguf", torch.float32, is_private=False)
+        return path
+
+    def _adapted(self, targets: list[Target]) -> torch.Tensor:
+        with mock.patch.object(adapter, "is_adapted_by_llama_cpp", return_value=True):
+            export = adapter.AdapterExport(replace(self._stored, targets=targets), self._placement)
+        export.write(path := self._folder / "adapter.gguf", torch.float32, is_private=False)
+        return self._theirs(self._base, path)
+
+    def _theirs(self, path: Path, lora: Path | None = None) -> torch.Tensor:
+        return self._library.logits(path, PROMPT[0].tolist(), lora)
+
+    @torch.no_grad()
+    def _error(self, theirs: torch.Tensor, **options: Any) -> float:
+        model = offload.load(self._base, dtype=torch.float32, gpu=0, **options)
+        ours = model(PROMPT).logits[0, :, : theirs.shape[1]]
+        offload.close(model)
+        return relative_error(theirs, ours)
+
+
+def main() -> int:
+    names = sorted(path.name.removesuffix(".gguf.xz") for path in CASE_SAMPLES.iterdir())
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("source", type=Path, metavar="LLAMA_CPP", help="a checkout of llama.cpp")
+    parser.add_argument("--library", type=Path, required=True, help="the folder of libllama")
+    parser.add_argument("--only", nargs="+", choices=names, metavar="NAME", help="samples")
+    arguments = parser.parse_args()
+    transformers.logging.set_verbosity(logging.CRITICAL)
+    warnings.simplefilter("ignore")
+    right, wrong, unchecked = [], [], []
+    with tempfile.TemporaryDirectory() as scratch:
+        library = Library(arguments.source, arguments.library.resolve(), Path(scratch))
+        for name in arguments.only or names:
+            (folder := Path(scratch, name)).mkdir()
+            try:
+                trial = Trial(name, library, folder)
+            except Exception as error:  # llama.cpp cannot run the sample, or PEFT cannot adapt it.
+                print(f"{name}: not checked: {one_line(error)}", flush=True)
+                unchecked.append(name)
+                continue
+            try:
+                faults, summary = trial.run()
+            except (RuntimeError, offload.OffloadError) as error:
+                faults, summary = [one_line(error)], "it failed"
+            print(
+                f"{name}: {summary}", *(f"WRONG: {each}" for each in faults), sep="; ", flush=True
+            )
+            (wrong if faults else right).append(name)
+    print(f"{len(right)} match. Not checked: {', '.join(unchecked) or 'none'}.")
+    print(f"{'MISSED' if wrong else 'met'}: wrong: {', '.join(wrong) or 'none'}.")
+    return 1 if wrong else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Writes an adapter or a tuned model as a GGUF file, for llama.cpp."""
