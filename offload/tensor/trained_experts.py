@@ -18,6 +18,8 @@ from offload.tensor.gradients import gradient_rows, trained_owner
 from offload.tensor.matmul import WeightMatmul
 from offload.tensor.offloaded import OffloadedTensor
 
+_GATE_ELEMENTS = 2**18  # A CPU activates so many at a time, so that the temporaries stay in cache.
+
 
 class Choices(NamedTuple):
     """A layer's routing, sorted by expert."""
@@ -111,8 +113,23 @@ class TrainedExperts(NamedTuple):
         """Returns the sums, and the results of the first matmul."""
         self.up.parameter.offloaded_storage.context.memory.trim_heap_if_due()
         products = self.up.forward(x.index_select(0, choices.tokens), choices)
-        outputs = self.down.forward(self.activate(products.clone()), choices)
+        activated = torch.cat([self.activate(products[run].clone()) for run in _runs(products)])
+        outputs = self.down.forward(activated, choices)
         return _sums(outputs.mul_(weights), choices.tokens, len(x)), products
+
+    def pass_gate(self, products: Tensor, gradient: Tensor, weights: Tensor) -> list[Tensor]:
+        """Takes the gradient of the activated products, without the routing's weights, and replaces
+        it with those products. Returns the gradients of the products and of the weights."""
+        for_products, for_weights = torch.empty_like(products), []
+        for run in _runs(products):
+            given = products[run].detach().requires_grad_()
+            with torch.enable_grad():
+                activated = self.activate(given.clone())
+            for_weights.append(_dots(gradient[run], activated))
+            weighted = gradient[run].mul_(weights[run])
+            for_products[run] = torch.autograd.grad(activated, given, weighted)[0]
+            gradient[run] = activated
+        return [for_products, torch.cat(for_weights)]
 
 
 class _Function(torch.autograd.Function):
@@ -136,26 +153,27 @@ class _Function(torch.autograd.Function):
         if ctx.experts.versions != ctx.versions:
             raise UsageError("A weight has changed since the forward pass of this backward.")
         with torch.autocast(x.device.type, enabled=False):
-            with torch.enable_grad():
-                products = products.detach().requires_grad_()
-                activated = ctx.experts.activate(products.clone())
             # The routing's weights are applied afterwards, since their gradients need the result.
             gradient = gradient.index_select(0, choices.tokens)
-            for_activated = down.for_input(gradient, choices)
-            for_weights = _dots(for_activated, activated)
+            activated = down.for_input(gradient, choices)  # its gradient, until `pass_gate`
+            for_products, for_weights = ctx.experts.pass_gate(products, activated, weights)
             if down.bias is not None:
                 for_weights += _dots(down.biases_for(choices, x.device), gradient)
             gradient.mul_(weights)
             if trains_down:
                 down.add_gradient(activated, gradient, choices)
             for_down_bias = down.for_bias(gradient, choices) if trains_down_bias else None
-            (gradient,) = torch.autograd.grad(activated, products, for_activated.mul_(weights))
-            del activated, for_activated
+            del activated, gradient
             if trains_up:
-                up.add_gradient(x.index_select(0, choices.tokens), gradient, choices)
-            for_up_bias = up.for_bias(gradient, choices) if trains_up_bias else None
-            for_x = _sums(up.for_input(gradient, choices), choices.tokens, len(x))
+                up.add_gradient(x.index_select(0, choices.tokens), for_products, choices)
+            for_up_bias = up.for_bias(for_products, choices) if trains_up_bias else None
+            for_x = _sums(up.for_input(for_products, choices), choices.tokens, len(x))
         return None, None, for_x, for_weights.to(weights), None, for_up_bias, None, for_down_bias
+
+
+def _runs(rows: Tensor) -> list[slice]:
+    step = max(1, _GATE_ELEMENTS // rows.shape[1] if rows.is_cpu else len(rows))
+    return [slice(start, start + step) for start in range(0, max(1, len(rows)), step)]
 
 
 def _dots(left: Tensor, right: Tensor) -> Tensor:
