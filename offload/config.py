@@ -271,8 +271,8 @@ class Options:
         Flag(
             ADAPTER,
             "Model",
-            "A PEFT adapter's folder or Hub id. Repeat it as NAME=DIR for several, of which a "
-            "request's or a row's `model` chooses one.",
+            "A PEFT adapter's folder or Hub id, or a GGUF. Repeat it as NAME=DIR for several, of "
+            "which a request's or a row's `model` chooses one.",
             "[NAME=]DIR",
             kind=list[str] | None,
         ),

@@ -100,9 +100,10 @@ class Library:
         code = Path(__file__).with_name("llama_probe.c")
         subprocess.run(["cc", "-w", *headers, code, *linking, "-o", self._program], check=True)
 
-    def logits(self, path: Path, ids: list[int]) -> torch.Tensor:
+    def logits(self, path: Path, ids: list[int], adapter: Path | None = None) -> torch.Tensor:
         """Returns a row for each token."""
-        rows = bytearray(self._run("logits", path, *map(str, ids)))
+        files = ("lora", path, adapter) if adapter else ("logits", path)
+        rows = bytearray(self._run(*files, *map(str, ids)))
         return torch.frombuffer(rows, dtype=torch.float32).view(len(ids), -1)
 
     def token_ids(self, path: Path, texts: list[str]) -> list[list[int]]:

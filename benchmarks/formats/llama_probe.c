@@ -1,5 +1,6 @@
 // Writes llama.cpp's answers to standard output.
 //   llama_probe logits FILE.gguf TOKEN ...   gives a row of float32 for each token.
+//   llama_probe lora FILE.gguf ADAPTER.gguf TOKEN ...   does so with an adapter.
 //   llama_probe tokens FILE.gguf TEXT ...    gives a line of ids for each text.
 // It is compiled against llama.cpp's own header, because the layout of its structs often changes.
 
@@ -27,7 +28,7 @@ static int write_tokens(struct llama_model* model, int count, char** texts) {
   return 0;
 }
 
-static int write_logits(struct llama_model* model, int count, char** tokens) {
+static int write_logits(struct llama_model* model, const char* lora, int count, char** tokens) {
   struct llama_context_params running = llama_context_default_params();
   running.n_ctx = running.n_batch = running.n_ubatch = 256;
   running.n_threads = running.n_threads_batch = 1;
@@ -35,6 +36,11 @@ static int write_logits(struct llama_model* model, int count, char** tokens) {
   running.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
   struct llama_context* context = llama_init_from_model(model, running);
   if (!context) return 1;
+  if (lora) {
+    struct llama_adapter_lora* adapter = llama_adapter_lora_init(model, lora);
+    float scale = 1;
+    if (!adapter || llama_set_adapters_lora(context, &adapter, 1, &scale)) return 1;
+  }
 
   struct llama_batch batch = llama_batch_init(count, 0, 1);
   batch.n_tokens = count;
@@ -62,5 +68,7 @@ int main(int argc, char** argv) {
   loading.vocab_only = strcmp(argv[1], "tokens") == 0;
   struct llama_model* model = llama_model_load_from_file(argv[2], loading);
   if (!model) return 1;
-  return (loading.vocab_only ? write_tokens : write_logits)(model, argc - 3, argv + 3);
+  if (loading.vocab_only) return write_tokens(model, argc - 3, argv + 3);
+  if (strcmp(argv[1], "lora") == 0) return write_logits(model, argv[3], argc - 4, argv + 4);
+  return write_logits(model, NULL, argc - 3, argv + 3);
 }

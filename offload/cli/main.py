@@ -15,7 +15,7 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from offload.base.errors import OffloadError, one_line
 from offload.base.platforms import require_supported_platform
-from offload.cli import bench, cache, calibrate, finetune, merge, plan, probe, run, serve
+from offload.cli import bench, cache, calibrate, export, finetune, merge, plan, probe, run, serve
 from offload.cli.flags import Verbose
 from offload.cli.output import note, printable
 
@@ -57,6 +57,7 @@ for verb in (
     serve.serve,
     finetune.finetune,
     merge.merge,
+    export.export,
     calibrate.calibrate,
     plan.plan,
     probe.probe,

@@ -21,6 +21,7 @@ from offload.base.staging import move_in, publishing_in, staging_in
 from offload.engine.precision import Tensors, read_in_slices, rounded_to, without_loss
 from offload.integrations.model_facts import unsaved_keys
 from offload.integrations.quiet import quiet_transformers
+from offload.layers.adapters import adapters_of
 from offload.machine.system import trim_heap
 from offload.storage.safetensors_format import encode_header
 from offload.tensor.context import TensorContext
@@ -49,7 +50,8 @@ def save_pretrained(
     With `is_private`, only their owner can read the files."""
     if push_to_hub:
         raise UsageError("Call model.push_to_hub(repo_id) instead of passing push_to_hub=True.")
-    if any(each.inference_mode for each in getattr(model, "peft_config", {}).values()):
+    configs = getattr(model, "peft_config", {}).values()
+    if adapters_of(model) or any(each.inference_mode for each in configs):
         raise UsageError(
             "This model has an adapter, whose layers a plain checkpoint cannot hold. To save the "
             "two as one model, use `offload merge`."

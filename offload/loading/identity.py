@@ -52,6 +52,8 @@ def identify_tokenizer(inspection: Inspection) -> str:
 
 
 def identify_adapter(adapter: AdapterFiles, trusts_code: bool) -> str:
+    if adapter.gguf:
+        return _joined([digest_of_files(adapter.gguf.local_files)])
     adapter.download()
     folder = adapter.folder
     weights = folder.find([*WEIGHTS])
