@@ -121,16 +121,13 @@ RUNS = {
     "serving/drafts": "serving.drafts {small}",
     "training/deepspeed": f"training.speed deepspeed {{small}} {_LITERATURE}",
     **{f"training/{p}": f"training.speed {p} {{dense}} {_LITERATURE}" for p in ("lora", "full")},
-<<<<<<< Updated upstream
     **{
         f"training/{name}": f"training.mixtures prefill {{{name}.gguf}} --ram 3GB"
         for name in ("hybrid", "qwen3")
     },
     "training/moe": f"training.mixtures budget {{moe*4.q4.gguf}} --ram 2GB {_LITERATURE} "
     "--peft {moe*4}",
-=======
     "training/learns": "training.learns {moe.q4.gguf} --llama-server {llama-server} --types Q4_K",
->>>>>>> Stashed changes
     "training/kills": "reliability.kills",
     **{
         f"extremes/{part}": f"training.extremes {part} {{small}} {_SCIENCE}"
