@@ -104,7 +104,9 @@ class Reference:
 def groups_of_run(schedule: Schedule, trained: Group, held_out: Group) -> Iterator[Group]:
     """Yields the pairs that are held out, and those of each step up to the end of the first epoch.
     A pair is thus scored in the batch in which it is first trained, and is rounded alike."""
-    yield held_out
+    corpus, pairs = held_out
+    for at in range(0, len(pairs), schedule.examples):
+        yield corpus, pairs[at : at + schedule.examples]
     corpus, pairs = trained
     steps = min(schedule.steps, -(-len(pairs) // schedule.examples))
     for chosen in islice(in_order(pairs, schedule.examples, schedule.seed, 0), steps):
