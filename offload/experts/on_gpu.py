@@ -1,6 +1,7 @@
 """The GPU's share of a layer's experts. The host only queues it, and never waits for it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy
@@ -12,7 +13,7 @@ from offload.experts.layer import Expert, ExpertLayer, Steps
 from offload.experts.policy import Numbers
 from offload.experts.ram import RamCache
 from offload.experts.vram import VramCache, part_offsets
-from offload.experts.vram_slots import NO_NUMBERS
+from offload.experts.waves import Waves, most_copies, pairs_of
 from offload.hybrid.split import Splitter
 from offload.kernels.cuda import (
     grouped_experts,
@@ -46,66 +47,42 @@ class GpuWork(NamedTuple):
     counts: Numbers  # how many of them each of the layer's experts has
 
     def pairs_of(self, indices: Numbers) -> Numbers:
-        """Returns the pairs of these experts, which are in rising order."""
-        is_wanted = numpy.zeros(len(self.counts), bool)
-        is_wanted[indices] = True
-        return self.pairs[is_wanted.repeat(self.counts)]
-
-
-def sort_pairs(chosen: NDArray[numpy.int64], experts: int) -> Numbers:
-    """Returns `GpuWork.pairs`. A choice that is no expert's is left out."""
-    keys = numpy.minimum(chosen.ravel().view(numpy.uint64), experts)
-    # numpy sorts short integers in linear time.
-    order = keys.astype(numpy.min_scalar_type(experts)).argsort(kind="stable")
-    return order[: numpy.count_nonzero(keys < experts)]
+        return pairs_of(self.pairs, self.counts, indices)
 
 
 class GpuExperts:
-    """Runs experts on the GPU in waves, each of which shares its launches. A layer is one wave,
-    unless VRAM has too few slots to lend. After any exception `begin` starts afresh."""
+    """Queues the kernels that run experts on the GPU, and the copies that they need."""
 
     def __init__(self, ram: RamCache, vram: VramCache, splitter: Splitter) -> None:
         """It shares the dense weights' exchange and scratch, and their scheduler's rates."""
         self.vram, self.exchange, self.scheduler = vram, splitter.exchange, splitter.scheduler
         self._ram, self._scratch = ram, splitter.get_scratch
-        self._wave, self._copies = NO_NUMBERS, 0  # the experts that wait, and how many were copied
         self.launches = 0
 
-    def begin(self, present: Numbers) -> None:
+    def start(self, work: GpuWork, present: Numbers) -> Waves:
         """Starts a layer's first wave with the experts that VRAM has."""
-        self._wave, self._copies = present, 0
+        return Waves(self.vram, work.layer, present, partial(self._run_alike, work))
 
-    def add(self, work: GpuWork, numbers: Numbers) -> None:
-        """Copies experts that RAM has just delivered, and runs each wave that they fill."""
-        while numbers.size:
-            room = self._most_copies - self._copies
-            asked, numbers = numbers[:room], numbers[room:]
-            left = self.vram.bring(asked, self._wave)
-            self._wave = numpy.union1d(self._wave, numpy.setdiff1d(asked, left))
-            self._copies += asked.size - left.size
-            numbers = numpy.concatenate([left, numbers])
-            if left.size or self._copies == self._most_copies:
-                self.run_wave(work)
-
-    def run_wave(self, work: GpuWork) -> None:
-        """Runs the experts that wait."""
-        numbers, layer = self._wave, work.layer
-        self.begin(NO_NUMBERS)
-        if not numbers.size:
-            return
-        slots, indices = self.vram.use(numbers), numbers - layer.numbers.start
-        with self.vram.gpu.span("experts", self.vram.length_of(numbers)):
-            for shape, has_shape in layer.shapes.items():
-                if shape and (is_own := has_shape[indices]).any():
-                    self._run_alike(work, shape, indices[is_own], slots[is_own])
-
-    def copy_ahead(self, layer: ExpertLayer) -> None:
+    def copy_ahead(self, numbers: Numbers) -> None:
         """Starts copying those of a later layer's experts that are in RAM, the most used first."""
-        numbers = numpy.arange(layer.numbers.start, layer.numbers.stop)
         lacking = numbers[~self.vram.has(numbers) & self._ram.are_ready()[numbers]]
         if lacking.size:
             order = numpy.argsort(-self._ram.usage.scores[lacking], kind="stable")
-            self.vram.bring(lacking[order[: self._most_copies]], held=numbers)
+            self.vram.bring(lacking[order[: most_copies(self.vram)]], held=numbers)
+
+    def fetch(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns copies in RAM, for one wait. As bytes, they are joined in one launch."""
+        parts = [each.contiguous().view(-1).view(torch.uint8) for each in tensors]
+        packet = self.exchange.fetch(torch.cat(parts) if len(parts) > 1 else parts[0])
+        self.exchange.wait()
+        self.launches += min(2, len(parts))
+        found = zip(packet.split([len(part) for part in parts]), tensors, strict=True)
+        return [part.clone().view(each.dtype).view(each.shape) for part, each in found]
+
+    def send(self, array: NDArray[numpy.generic]) -> torch.Tensor:
+        """Returns a copy in VRAM, without waiting for the GPU."""
+        self.launches += 1
+        return self.exchange.upload(array)
 
     def multiply(self, x: torch.Tensor, expert: Expert, part: Span, matrix: Matrix) -> torch.Tensor:
         """Returns one matmul's result, for a model that runs its experts itself."""
@@ -119,11 +96,6 @@ class GpuExperts:
         with self.vram.gpu.span("experts", part.length):
             self.launches += gpu_loop.multiply_part(out, flat, stored, matrix, self._scratch)
         return out.view(*x.shape[:-1], matrix.outputs)
-
-    @property
-    def _most_copies(self) -> int:
-        """A wave borrows half of the slots at most, so that the next can be copied meanwhile."""
-        return max(1, self.vram.slots.count // 2)
 
     def _run_alike(
         self, work: GpuWork, shape: ExpertShape, indices: Numbers, slots: Numbers
@@ -161,7 +133,7 @@ class GpuExperts:
         table[indices] = slots
         inner = work.sums.new_empty((work.chosen.numel(), shape.down.inputs))
         sums, weights = torch.empty_like(work.sums), work.weights.float()
-        operands = self._send(table), work.x, work.chosen, weights, inner, sums
+        operands = self.send(table), work.x, work.chosen, weights, inner, sums
         gpu.launch(indexed_experts.run(gpu, shape, offsets, *operands))
         work.sums.add_(sums)
         self.launches += 3
@@ -179,9 +151,7 @@ class GpuExperts:
         room = _INNER_SHARE * len(x) * (shape.up.inputs + shape.up.outputs)
         for part in _runs_within(counts, room // (copies * width)):
             pairs = work.pairs_of(indices[part])
-            listed = self._send(
-                grouped_experts.list_work(slots[part], counts[part], pairs, x.dtype)
-            )
+            listed = self.send(grouped_experts.list_work(slots[part], counts[part], pairs, x.dtype))
             inner = x.new_empty((len(pairs), width))
             up, down = grouped_experts.run(
                 shape, offsets, listed, x, work.weights, inner, work.sums
@@ -197,7 +167,7 @@ class GpuExperts:
     def _run_in_steps(self, work: GpuWork, indices: Numbers) -> None:
         """Each step takes no more memory than an expert that every token chose."""
         for part in _runs_within(work.counts[indices], max(work.chosen.shape)):
-            pairs = self._send(work.pairs_of(indices[part]))
+            pairs = self.send(work.pairs_of(indices[part]))
             self.launches += gpu_loop.run_in_steps(
                 [work.layer.experts[index] for index in indices[part]],
                 self.vram.parts_of,
@@ -209,13 +179,6 @@ class GpuExperts:
                 work.sums,
                 self._scratch,
             )
-
-    def _send(self, array: NDArray[numpy.generic]) -> torch.Tensor:
-        values = torch.from_numpy(array)
-        target = torch.empty(values.shape, dtype=values.dtype, device=self.vram.gpu.device)
-        self.exchange.send(values, target)
-        self.launches += 1
-        return target
 
 
 def _runs_within(counts: Numbers, most: int) -> Iterator[slice]:

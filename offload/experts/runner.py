@@ -10,12 +10,14 @@ import torch
 
 from offload.base import tracing
 from offload.experts.cpu_training import CpuTraining, parts_in_order
+from offload.experts.gpu_training import GpuTraining
 from offload.experts.layer import Expert, ExpertLayer, Steps
 from offload.experts.on_cpu import CpuExperts
-from offload.experts.on_gpu import GpuExperts, GpuWork, sort_pairs
+from offload.experts.on_gpu import GpuExperts, GpuWork
 from offload.experts.policy import Sweep
 from offload.experts.ram import RamCache
 from offload.experts.vram_slots import numbers_of
+from offload.experts.waves import Waves, sort_pairs
 from offload.hybrid.paged_matmul import is_in_backward
 from offload.hybrid.planning.expert_schedule import LEAST_USES_AHEAD, ExpertCosts, count_to_copy
 from offload.hybrid.planning.scheduler import EXCHANGED_TOKENS
@@ -41,6 +43,7 @@ class ExpertRunner:
         self.usage, self.ram, self.gpu = ram.usage, ram, gpu
         self.cpu, self._cache = CpuExperts(isa, ram), ram.cache
         self.cpu_training = CpuTraining(isa, ram)
+        self.gpu_training = GpuTraining(gpu, self.cpu_training, ram, layers) if gpu else None
         pairs = ((layer, expert) for layer in layers for expert in layer.experts)
         self._owners = {part: (layer, expert) for layer, expert in pairs for part in expert.parts}
         self._cpu_scale = 1.0  # its time, as observed against predicted
@@ -92,7 +95,8 @@ class ExpertRunner:
 
     def can_train(self, layer: ExpertLayer, x: torch.Tensor) -> bool:
         """Whether there are kernels for the layer's gradients, with activations like these."""
-        return x.is_cpu and self.cpu_training.can_run(layer, x.dtype)
+        training = self.cpu_training if x.is_cpu else self.gpu_training
+        return training is not None and training.can_run(layer, x.dtype)
 
     def train(self, layer: ExpertLayer, work: TrainingWork) -> None:
         """Runs a layer of frozen experts on the CPU, forward or backward."""
@@ -176,7 +180,7 @@ class ExpertRunner:
             may_use_cpu and self._is_worth_sharing(gpu, layer, costs, uses)
         )
         wanted = [chosen, *(indices for _, indices in lookahead)]
-        fetched = _fetch(gpu, wanted if copies_all else [*wanted, weights, x])
+        fetched = gpu.fetch(wanted if copies_all else [*wanted, weights, x])
         host_chosen = fetched[0]
         lookahead = [
             (later, each) for (later, _), each in zip(lookahead, fetched[1:], strict=False)
@@ -192,17 +196,17 @@ class ExpertRunner:
         sums = x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
         pairs = sort_pairs(host_chosen.numpy(), len(counts))
         work = GpuWork(layer, steps, x, chosen, weights, sums, pairs, numpy.array(counts))
-        gpu.begin(numbers[is_present])
+        waves = gpu.start(work, numbers[is_present])
         if len(copied) < len(others):
             routing = Routing.of(fetched[-1], host_chosen, fetched[-2])
-            self._share_arrivals(gpu, work, routing, batches, copied, costs)
+            self._share_arrivals(gpu, work, waves, routing, batches, copied, costs)
         else:
             for batch in batches:
-                gpu.add(work, numbers_of(batch))
-            gpu.run_wave(work)
+                waves.add(numbers_of(batch))
+            waves.run()
             self._cpu_scale **= _CPU_MEMORY**0.1  # so that a CPU that was busy is tried again
         if copies_all and uses >= LEAST_USES_AHEAD and layer is not self._layers[-1]:
-            gpu.copy_ahead(self._layers[layer.number + 1])
+            gpu.copy_ahead(numbers_of(self._layers[layer.number + 1].experts))
         return sums.to(x.dtype)
 
     def _is_worth_sharing(
@@ -226,6 +230,7 @@ class ExpertRunner:
         self,
         gpu: GpuExperts,
         work: GpuWork,
+        waves: Waves,
         routing: Routing,
         batches: Iterable[Sequence[Expert]],
         copied: set[Expert],
@@ -234,12 +239,12 @@ class ExpertRunner:
         """The GPU runs those that are `copied`, and the CPU the others, by its `routing`."""
         to_come, counts = len(copied), work.counts.tolist()
         if not to_come:
-            gpu.run_wave(work)
+            waves.run()
         for batch in batches:
             own = [expert for expert in batch if expert not in copied]
-            gpu.add(work, numbers_of([expert for expert in batch if expert in copied]))
+            waves.add(numbers_of([expert for expert in batch if expert in copied]))
             if not (to_come := to_come - len(batch) + len(own)):
-                gpu.run_wave(work)
+                waves.run()
             if own:
                 before = self._cache.counts.kernel_seconds
                 self.cpu.run(routing, work.steps, own, counts)
@@ -257,13 +262,3 @@ class ExpertRunner:
         order = sorted(others, key=lambda each: (-counts[each.index], -scores[each.number]))
         tokens = ([counts[each.index] for each in group] for group in (resident, order))
         return set(order[: count_to_copy(costs, *tokens)[0]])
-
-
-def _fetch(gpu: GpuExperts, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Returns copies in RAM, for one wait. As bytes, they are joined in one launch."""
-    parts = [each.contiguous().view(-1).view(torch.uint8) for each in tensors]
-    packet = gpu.exchange.fetch(torch.cat(parts) if len(parts) > 1 else parts[0])
-    gpu.exchange.wait()
-    gpu.launches += min(2, len(parts))
-    found = zip(packet.split([len(part) for part in parts]), tensors, strict=True)
-    return [part.clone().view(each.dtype).view(each.shape) for part, each in found]

@@ -18,6 +18,7 @@ from offload.layers.expert_modules import Calling, ExpertModule, activate
 from offload.layers.router_inputs import InputWatcher, RouterInputs
 from offload.memory.use_order import Ordered, UseOrder
 from offload.tensor.frozen_experts import FrozenExperts, StackLora
+from offload.tensor.gpu_frozen_experts import run_on_gpu
 from offload.tensor.matmul import WeightMatmul
 from offload.tensor.offloaded import OffloadedTensor, needs_dispatcher
 from offload.tensor.row_tables import Factor
@@ -222,7 +223,8 @@ class _Call(LayerCall, Ordered):
             return None
         up, down = (_stack_lora(each[0], takes_rows) if each else None for each in adapters[:2])
         gate = partial(activate, module, self._calling)
-        return FrozenExperts(self._matmul, self.layer, up, down, gate)
+        experts = FrozenExperts(self._matmul, self.layer, up, down, gate)
+        return experts if x.is_cpu else partial(run_on_gpu, experts)
 
     def _in_pages(
         self, module: Any, tensors: list[Any], x: torch.Tensor, takes_rows: bool

@@ -13,6 +13,7 @@ from torch import Tensor
 from offload.base.errors import UsageError
 from offload.base.first_order import first_order
 from offload.hybrid import paged_stacks
+from offload.hybrid.gpu_stacks import GpuStacks
 from offload.hybrid.paged_matmul import Rows
 from offload.tensor.gradients import gradient_rows, trained_owner
 from offload.tensor.matmul import WeightMatmul
@@ -65,7 +66,8 @@ class PagedStack(NamedTuple):
         return cls(stack, takes_rows == (layout.stride[2] == 1), bias)
 
     def forward(self, x: Tensor, choices: Choices) -> Tensor:
-        out = paged_stacks.multiply(x, self.parameter.paged(), choices.counts, self.transposed)
+        array = self.parameter.paged()
+        out = self._matmuls(x, choices).multiply(x, array, choices.counts, self.transposed)
         return out if self.bias is None else out.add_(self.biases_for(choices, x.device))
 
     def biases_for(self, choices: Choices, device: torch.device) -> Tensor:
@@ -73,8 +75,8 @@ class PagedStack(NamedTuple):
         return self.bias.read(device).index_select(0, choices.experts)
 
     def for_input(self, gradient: Tensor, choices: Choices) -> Tensor:
-        array = self.parameter.paged()
-        return paged_stacks.multiply(gradient, array, choices.counts, not self.transposed)
+        array, matmuls = self.parameter.paged(), self._matmuls(gradient, choices)
+        return matmuls.multiply(gradient, array, choices.counts, not self.transposed)
 
     def add_gradient(self, x: Tensor, gradient: Tensor, choices: Choices) -> None:
         array = self.parameter.paged()
@@ -82,10 +84,15 @@ class PagedStack(NamedTuple):
         with array.pager.working():
             target = gradient_rows(self.parameter, Rows(array, 0, array.rows)).array
             sides = (x, gradient) if self.transposed else (gradient, x)
-            paged_stacks.add_outer(target, choices.counts, *sides)
+            self._matmuls(x, choices).add_outer(target, choices.counts, *sides)
 
     def for_bias(self, gradient: Tensor, choices: Choices) -> Tensor:
         return _sums(gradient, choices.experts, len(choices.counts))
+
+    def _matmuls(self, x: Tensor, choices: Choices) -> Any:
+        """Returns the GPU's grouped kernels where they serve, and else the loops of torch's."""
+        exchange = self.parameter.offloaded_storage.context.matmul.exchange
+        return GpuStacks.for_tokens(x, choices.counts, exchange) or paged_stacks
 
 
 class TrainedExperts(NamedTuple):

@@ -2,14 +2,14 @@
 
 import pytest
 import torch
+from support.expert_training import adapted, assert_close, gradients_of, require_grouped
 from support.mixed_types import with_low_bit_experts
 from support.mixtures import write_mixture
 from support.tiny import relative_error
-from support.training import FLOAT32, batch, ours, plain, train, values_of, with_lora
+from support.training import FLOAT32, batch, ours, plain, train, values_of
 
 import offload
 from offload.engine.runtime import runtime_of
-from offload.layers import expert_forward
 from offload.training import paged_adapters
 from offload.training import runner as training_runner
 from offload.training.blocks import Saving
@@ -31,39 +31,9 @@ def folder_of(tmp_path_factory):
     return find
 
 
-def adapted(model, stacks=("up_proj", "down_proj")):
-    """Returns the model with adapters on its experts, both of whose factors are random."""
-    names = [n for n, each in model.named_parameters() if each.ndim == 3 and n.endswith(stacks)]
-    return with_lora(model, target_modules=[], target_parameters=names, init_lora_weights=False)
-
-
 @pytest.fixture
 def grouped_only(monkeypatch):
-    """Makes a layer of experts fail where it would fall to the model's own code."""
-    run = expert_forward._Call.run
-
-    def checked(*arguments):
-        out = run(*arguments)
-        assert out is not None
-        return out
-
-    monkeypatch.setattr(expert_forward._Call, "run", checked)
-
-
-def gradients_of(model, length=12):
-    """Returns the loss, and each gradient after two passes."""
-    for seed in range(2):
-        (loss := model(**batch(seed, length=length)).loss).backward()
-    trained = {name: each for name, each in model.named_parameters() if each.grad is not None}
-    return {"loss": loss.detach()} | {n: torch.tensor(e.grad.tolist()) for n, e in trained.items()}
-
-
-def assert_close(found, wanted, tolerance=1e-4):
-    assert found.keys() == wanted.keys()
-    scale = max(each.abs().max() for name, each in wanted.items() if name != "loss")
-    for name, each in wanted.items():
-        allowed = tolerance * max(each.abs().max(), scale / 100)
-        assert (found[name] - each).abs().max() <= allowed, name
+    require_grouped(monkeypatch)
 
 
 @pytest.mark.usefixtures("grouped_only")
