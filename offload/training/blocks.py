@@ -146,7 +146,10 @@ class Recomputing:
         if not tokens or kind in self.untiled:
             return run(*args, **kwargs)
         make_run = functools.partial(self._saving_matmuls, run, saving)
-        out = tiling.run_in_tiles(make_run, unsaved, tokens, saving.tile)
+        keep = (
+            self._matmul.run_or_restore_experts if tiling.holds_experts(module) else operator.call
+        )
+        out = tiling.run_in_tiles(make_run, unsaved, tokens, saving.tile, keep)
         return out.view(*args[0].shape[:-1], -1)
 
     def _saving_matmuls(self, run: Forward, saving: Saving) -> Forward:
