@@ -100,6 +100,41 @@ def test_a_learned_cycle_reads_only_what_is_not_kept_and_runs_across_its_end(tmp
     assert all(unit.state is State.LOADING for unit in streamed[:2])
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_holding_in_any_order_gives_the_right_bytes(tmp_path, seed):
+    cycle = Cycle(tmp_path, seed)
+    rng, governor = cycle.rng, cycle.governor
+    governor.weights.room_to_hold = (room := rng.randint(1, 300_000)), 0
+    for step in range(400):
+        if step % 37 == 0:
+            cycle.allow(allowance := rng.randint(cycle.stream.demand.least, 1_100_000))
+        if step % 10 == 0:
+            governor.run(cycle.stream.hold, rng.random() < 0.8)
+        weight = cycle.weights[(step // 10 * 3 + rng.randrange(4)) % 20]
+        cycle.check(weight, rng.randrange(weight.rows) if rng.random() < 0.1 else 0)
+        assert cycle.in_memory() <= cycle.stream.held_bytes <= allowance + room
+
+
+def test_a_held_block_is_read_once_and_ahead(tmp_path):
+    cycle = Cycle(tmp_path, 0)
+    blocks = [cycle.weights[at : at + 4] for at in range(0, 20, 4)]
+    room = max(sum(unit.size for each in block for unit in each.units) for block in blocks)
+    cycle.governor.weights.room_to_hold = room, 0
+    cycle.allow(0)
+    reader, submitted = cycle.stream.residency.reader, []
+    submit = reader.submit
+    reader.submit = lambda extents, *rest: submitted.extend(extents) or submit(extents, *rest)
+    for _ in range(3):
+        submitted.clear()
+        for block in blocks:
+            cycle.governor.run(cycle.stream.hold, True)
+            for weight in block * 3:
+                cycle.check(weight)
+    assert sorted(submitted) == sorted(unit.extent for unit in cycle.units)
+    cycle.governor.run(cycle.stream.hold, False)
+    assert cycle.units[0].state is State.LOADING
+
+
 def test_what_fits_is_read_once(tmp_path):
     cycle = Cycle(tmp_path, 0)
     cycle.allow(cycle.stream.demand.total)

@@ -4,11 +4,13 @@ import itertools
 import json
 import signal
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file
+import transformers
 from support.commands import invoke
+from support.finetuning import assert_same_results, succeed, write_rows
 from support.mixtures import write_mixture
 from support.tiny import write_tiny, write_tokenizer
 from support.training import FLOAT32, batch, plain, with_lora
@@ -150,33 +152,56 @@ def test_an_error_in_any_pass_leaves_the_model_usable(calls, folders, squeezed):
     torch.testing.assert_close(gradients(model), gradients(reference), atol=2e-5, rtol=1e-4)
 
 
-def test_finetune_keeps_its_choice_when_it_is_stopped_and_resumed(folders, tmp_path, monkeypatch):
+@pytest.fixture
+def job(folders, tmp_path):
     rows = ({"prompt": f"{n}?", "completion": "yes" * (1 + n % 3)} for n in range(18))
-    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    flags = "--steps", 3, "--batch-size", 2, "--accumulate", 3, "--lr", 1e-3, "--dtype", "float32"
+    flags = "--steps", 2, "--batch-size", 2, "--accumulate", 3, "--lr", 1e-3, "--dtype", "float32"
+    return "finetune", folders / "dense", "--data", write_rows(tmp_path / "a.jsonl", rows), *flags
 
-    def run(name, *more):
-        files = "--data", tmp_path / "data.jsonl", "--output", tmp_path / name
-        return invoke("finetune", folders / "dense", *files, *flags, *more, handles_signals=True)
 
-    def weights(name):
-        return load_file(tmp_path / name / "model.safetensors")
+def in_lockstep(passes):
+    """A tiny model fits any budget, so its plan would not choose this."""
+    return mock.patch.object(plan, "_with_best_lockstep", lambda plan_for: plan_for(passes))
 
-    assert "run together" not in run("apart").err  # Nothing streams.
-    with monkeypatch.context() as patch:
-        patch.setattr(plan, "_with_best_lockstep", lambda plan_for: plan_for(3))
-        assert "3 passes run together" in run("whole").err
-        seed = Loop._seed
 
-        def seed_and_stop(loop, step, index):
-            seed(loop, step, index)
-            if (step, index) == (2, 2):
-                signal.raise_signal(signal.SIGINT)
+def test_finetune_keeps_its_choice_when_it_is_stopped_and_resumed(job, tmp_path):
+    whole, broken, seed = tmp_path / "whole", tmp_path / "broken", Loop._seed
 
-        patch.setattr(Loop, "_seed", seed_and_stop)
-        assert "Saving step 1" in run("broken").err
-    resumed = run("broken", "--resume")
-    assert "3 passes run together" in resumed.err
-    assert "Resuming after step 1" in resumed.err
-    torch.testing.assert_close(weights("broken"), weights("whole"), atol=0, rtol=0)
-    torch.testing.assert_close(weights("whole"), weights("apart"), atol=1e-4, rtol=0)
+    def seed_and_stop(loop, step, index):
+        seed(loop, step, index)
+        if (step, index) == (2, 2):
+            signal.raise_signal(signal.SIGINT)
+
+    with in_lockstep(3):
+        assert "3 passes run together" in succeed(*job, "--output", whole).err
+        with mock.patch.object(Loop, "_seed", seed_and_stop):
+            assert "Saving step 1" in invoke(*job, "--output", broken, handles_signals=True).err
+    assert "3 passes run together" in succeed(*job, "--output", broken, "--resume").err
+    assert_same_results(broken, whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "passes"), [("full", 2), ("dpo", 3)])
+def test_finetune_learns_the_same_with_passes_apart(method, passes, job, tmp_path):
+    if method == "dpo":
+        rows = ({"prompt": f"{n}?", "chosen": "yes" * n, "rejected": "no"} for n in range(1, 13))
+        write_rows(tmp_path / "a.jsonl", rows)
+    job = *job, "--method", method
+    assert "run together" not in succeed(*job, "--output", tmp_path / "apart").err
+    with in_lockstep(passes):
+        succeed(*job, "--output", tmp_path / "together")
+    assert_same_results(tmp_path / "together", tmp_path / "apart", 1e-4)
+
+
+def test_the_plan_takes_the_passes_that_have_room_and_gain(tmp_path):
+    transformers.LlamaConfig(hidden_size=2048, num_hidden_layers=16).save_pretrained(tmp_path)
+
+    def plan_for(ram, *flags):
+        step = "--batch-size", 1, "--seq-len", 128, "--accumulate", 8, *flags
+        machine = "--machine", "rtx3060", "--gpu", 0, "--ram", ram
+        return json.loads(succeed("plan", tmp_path, "--train", *step, *machine, "--json").out)
+
+    tight, small, large = (plan_for(ram) for ram in ("1.3GB", "3GB", "30GB"))
+    assert [each["lockstep"][0] for each in (tight, small, large)] == [1, 8, 1]
+    assert small["traffic"]["read"] < tight["traffic"]["read"] / 3
+    assert plan_for("3GB", "--optimizer", "zo")["lockstep"][0] == 1

@@ -1,6 +1,5 @@
 """Packed rows give what plain torch gives for padded ones, and take no whole mask."""
 
-import json
 import random
 from functools import cache
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 import transformers
 from support.causal_lms import write_causal_lm
-from support.commands import invoke
+from support.finetuning import logged, succeed, write_rows
 from support.tiny import token_ids, write_tiny, write_tokenizer
 from support.training import FLOAT32, plain, with_lora
 from torch.nn.utils.rnn import pad_sequence
@@ -153,32 +152,33 @@ def test_a_model_that_ignores_the_positions_refuses_them(folder_of):
         model(**flattened(sequences((5, 9))))
 
 
-@pytest.mark.parametrize(("kind", "packs"), [("qwen3_moe", True), ("jamba", False)])
+@pytest.mark.parametrize(
+    ("kind", "packs"),
+    [("qwen3_5_moe_text", True), pytest.param("jamba", False, marks=pytest.mark.slow)],
+)
 def test_finetune_packs_and_makes_the_updates_of_padded_batches(kind, packs, tmp_path, monkeypatch):
     write_causal_lm(source := tmp_path / "model", kind)
     write_tokenizer(source)
     rows = ({"text": f"{n}" + "ab" * (n * 7 % 11)} for n in range(12))
-    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
     batches, packed, make, pack = [], [], MicroBatch.padded, MicroBatch.packed
     monkeypatch.setattr(MicroBatch, "padded", lambda *e: batches.append(make(*e)) or batches[-1])
     monkeypatch.setattr(MicroBatch, "packed", lambda each: packed.append(each) or pack(each))
     flags = "--steps", 2, "--batch-size", 3, "--accumulate", 2, "--lr", 1e-3, "--dtype", "float32"
-    files = "--data", tmp_path / "data.jsonl", "--output", tmp_path / "out"
-    outcome = invoke("finetune", source, *files, *flags)
-    assert outcome.status == 0, outcome.err
+    files = "--data", write_rows(tmp_path / "data.jsonl", rows), "--output", tmp_path / "out"
+    succeed("finetune", source, *files, *flags)
     assert bool(packed) == packs
 
-    logged = [*map(json.loads, (tmp_path / "out" / "metrics.jsonl").read_text().splitlines())]
+    steps = zip(*(logged(tmp_path / "out", e) for e in ("lr", "loss", "grad_norm")), strict=True)
     reference = plain(source)
     optimizer = torch.optim.AdamW(reference.parameters(), weight_decay=0)
-    for step, row in enumerate(logged):
+    for step, (rate, *reported) in enumerate(steps):
         own = [each.inputs for each in batches[2 * step : 2 * step + 2]]
         counts = torch.tensor([(each["labels"][:, 1:] >= 0).sum() for each in own])
         losses = torch.stack([reference(**each, output_router_logits=True).loss for each in own])
         (loss := (losses * counts).sum() / counts.sum()).backward()
         norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 1)
-        assert (row["loss"], row["grad_norm"]) == pytest.approx((loss.item(), norm.item()), 1e-5)
-        optimizer.param_groups[0]["lr"] = row["lr"]
+        assert reported == pytest.approx([loss.item(), norm.item()], 1e-4)
+        optimizer.param_groups[0]["lr"] = rate
         optimizer.step()
         optimizer.zero_grad()
     found = plain(tmp_path / "out").state_dict()

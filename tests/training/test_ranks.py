@@ -97,6 +97,20 @@ def test_three_ranks_resume_the_run_of_one(options, job, tmp_path):
 
 
 @pytest.mark.slow
+def test_ranks_run_their_passes_in_lockstep(job, tmp_path):
+    one, two = tmp_path / "one", tmp_path / "two"
+    flags = "--steps", 4, "--batch-size", 1, "--accumulate", 4
+    for folder in (one, two):
+        succeed(*job, *flags, "--output", folder)
+    unfinish(two, "step-4")
+    record = json.loads((two / "finetune.json").read_text())
+    record["arithmetic"]["lockstep"] = 2  # A tiny model's plan would not choose it.
+    (two / "finetune.json").write_text(json.dumps(record))
+    assert "2 passes run together" in torchrun(2, *job, *flags, "--output", two, "--resume").err
+    assert_same_run(two, one)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
 def test_when_a_rank_goes_the_other_ends_and_the_job_resumes(number, job, tmp_path):
     """Without torchrun, which would end the other rank itself."""
