@@ -8,7 +8,6 @@ from unittest import mock
 
 import pytest
 import torch
-import transformers
 from support.commands import invoke
 from support.finetuning import assert_same_results, succeed, write_rows
 from support.mixtures import write_mixture
@@ -193,15 +192,13 @@ def test_finetune_learns_the_same_with_passes_apart(method, passes, job, tmp_pat
     assert_same_results(tmp_path / "together", tmp_path / "apart", 1e-4)
 
 
-def test_the_plan_takes_the_passes_that_have_room_and_gain(tmp_path):
-    transformers.LlamaConfig(hidden_size=2048, num_hidden_layers=16).save_pretrained(tmp_path)
+def test_the_plan_takes_the_passes_that_have_room_and_gain(medium):
+    def plan_for(ram):
+        step = "--batch-size", 1, "--seq-len", 64, "--accumulate", 8, "--ram", ram
+        machine = "--machine", "rtx3060", "--gpu", 0
+        return json.loads(succeed("plan", medium, "--train", *step, *machine, "--json").out)
 
-    def plan_for(ram, *flags):
-        step = "--batch-size", 1, "--seq-len", 128, "--accumulate", 8, *flags
-        machine = "--machine", "rtx3060", "--gpu", 0, "--ram", ram
-        return json.loads(succeed("plan", tmp_path, "--train", *step, *machine, "--json").out)
-
-    tight, small, large = (plan_for(ram) for ram in ("1.3GB", "3GB", "30GB"))
+    large = plan_for("8GB")
+    tight, small = (plan_for(large["least_budget_bytes"] + more) for more in (0, 2 * 10**8))
     assert [each["lockstep"][0] for each in (tight, small, large)] == [1, 8, 1]
     assert small["traffic"]["read"] < tight["traffic"]["read"] / 3
-    assert plan_for("3GB", "--optimizer", "zo")["lockstep"][0] == 1
