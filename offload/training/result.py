@@ -110,8 +110,9 @@ class Result:
     def _is_private(self) -> bool:
         """Whether it is made from anything that other users cannot read."""
         adapter = self.inspection.adapter
-        of_adapter = adapter.folder.path.glob("adapter_model.*") if adapter else ()
-        return self.inspection.checkpoint.is_private or is_any_private([*self.data, *of_adapter])
+        if adapter and adapter.is_private:
+            return True
+        return self.inspection.checkpoint.is_private or is_any_private(self.data)
 
     def _write_adapter(self, staging: Path) -> None:
         self.model.save_pretrained(staging, save_embedding_layers=False)

@@ -113,7 +113,7 @@ def test_the_rates_are_those_of_transformers(name):
     ("more", "ranks"),
     [
         (("--lora-targets", "no-experts"), set()),
-        (("--lora-expert-rank", 2, "--lora-dropout", 0.1), {2}),
+        pytest.param(("--lora-expert-rank", 2, "--lora-dropout", 0.1), {2}, marks=pytest.mark.slow),
         pytest.param(("--lora-targets", "experts"), {4}, marks=pytest.mark.slow),
     ],
 )

@@ -168,7 +168,7 @@ def test_it_learns_to_prefer_and_says_so(finished):
     assert "reward accuracy 1.000" in err
 
 
-@pytest.mark.parametrize("reference", ["kept", "deleted", "damaged"])
+@pytest.mark.parametrize("reference", ["kept", slow("deleted"), "damaged"])
 def test_a_resumed_run_is_the_same(reference, job, finished, tmp_path, page_room):
     path = killed_copy(finished[0], tmp_path / "run", 4) / "reference.npz"
     if reference == "deleted":
@@ -211,6 +211,7 @@ def test_a_stop_among_the_reference_passes_keeps_their_work(job, finished, tmp_p
     assert_same_results(tmp_path, finished[0])
 
 
+@pytest.mark.slow
 def test_the_reference_of_other_settings_is_not_used(job, finished, tmp_path):
     """A run that ended before its first checkpoint may be started again with other flags."""
     for name in ("finetune.json", "reference.npz"):

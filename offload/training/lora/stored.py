@@ -28,6 +28,7 @@ _IN_PYTHON = "Train it in Python, with PEFT's PeftModel.from_pretrained"
 
 def read_trainable_config(adapter: AdapterFiles) -> Any:
     """Returns PEFT's config, or refuses an adapter that `finetune` could not save whole again."""
+    adapter.download()  # It refuses a GGUF.
     config = read_adapter_config(adapter)
     if config.peft_type != "LORA":
         raise UsageError(f"The adapter {adapter.name} is not LoRA. {_IN_PYTHON}.")
