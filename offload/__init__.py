@@ -3,6 +3,7 @@
 import sys as _sys
 from typing import TYPE_CHECKING, Any
 
+from offload.base.compiled_matmuls import keep_few_compiled_matmuls as _keep_few_compiled_matmuls
 from offload.base.errors import BudgetError, CheckpointError, OffloadError
 from offload.base.platforms import require_supported_platform as _require_supported_platform
 
@@ -45,6 +46,8 @@ __all__ = [
     "trace",
     "wrap",
 ]
+
+_keep_few_compiled_matmuls()
 
 
 def __getattr__(name: str) -> Any:

@@ -19,15 +19,6 @@ from offload.cli.training_flags import (
     read_optimizer,
 )
 
-# torch reads these once, so they are set before it is imported.
-_TORCH_SETTINGS = {
-    "THP_MEM_ALLOC_ENABLE": "1",  # With huge pages, activations cause far fewer page faults.
-    # oneDNN and torch each keep the code of the last 1,024 shapes of matmul. Every new length of a
-    # batch adds megabytes to that, until the budget is used up.
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
-    "LRU_CACHE_CAPACITY": "128",
-}
-
 
 @with_groups
 def finetune(
@@ -73,9 +64,9 @@ def finetune(
         raise UsageError("Give either --steps or --epochs, not both.")
     if raw and (chat.chat_template or chat.chat_template_kwargs):
         raise UsageError("With --raw there is no chat template to choose or to set.")
+    # torch reads this once, on import. With huge pages, activations cause far fewer page faults.
     if "torch" not in sys.modules:
-        for name, value in _TORCH_SETTINGS.items():
-            os.environ.setdefault(name, value)
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from offload.cli.finetuning import run_finetuning
     from offload.cli.training_data import DataRequest, preview_data
     from offload.cli.training_request import Request
