@@ -271,3 +271,20 @@ def test_a_loaded_model_uses_the_kernels_and_transformers_is_left_as_it_was(mode
     assert source == before
     assert source["Qwen3_5GatedDeltaNet"].forward is forward
     offload.close(model)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "nemotron_h"])
+def test_training_under_autocast_is_as_near_to_float32_as_transformers(models, calls, model_type):
+    def gradient(model, is_cast):
+        def loss_of(model):
+            with torch.autocast("cpu", enabled=is_cast):
+                return model(ids := token_ids(2, 30), labels=ids, use_cache=False).loss
+
+        return torch.cat([each.flatten() for each in gradients_of(model, loss_of).values()])
+
+    ours, theirs = models(model_type)
+    exact = gradient(theirs, False)
+    calls.clear()
+    assert (gradient(ours, True) - exact).norm() < 1.5 * (gradient(theirs, True) - exact).norm()
+    assert Kind.CONVOLUTION in calls
+    assert calls.keys() & {Kind.DELTA_RULE, Kind.LINEAR_ATTENTION}

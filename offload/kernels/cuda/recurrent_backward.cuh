@@ -65,29 +65,28 @@ template <class S> DEVICE void reverse_convolution(const Reversal& a) {
 
 // `S::kLanes` threads share one group of some rows. `room` is [parts][groups][size], or null.
 template <class S> DEVICE void reverse_gated_norm(const Reversal& a) {
-  constexpr int kEach = (S::kSize - 1) / S::kLanes + 1, kInBlock = S::kThreads / S::kLanes;
+  constexpr int kInBlock = S::kThreads / S::kLanes;
   const int part = blockIdx.x * kInBlock + threadIdx.x / S::kLanes, group = blockIdx.y;
   const int lane = threadIdx.x % S::kLanes;
   const bool gates_first = a.settings[1], is_sigmoid = a.settings[2];
-  float totals[kEach] = {};
+  float* totals = a.room ? a.room + (i64(part) * gridDim.y + group) * S::kSize : nullptr;
+  for (int place = lane; totals && place < S::kSize; place += S::kLanes) totals[place] = 0;
 #pragma unroll 1
   for (int row = part; row < a.shape[0]; row += gridDim.x * kInBlock) {
     // Each element is read twice, the second time from the cache, since registers would run out.
     const auto for_each_element = [&](auto act) {
-#pragma unroll
-      for (int n = 0; n < kEach; ++n) {
-        const int place = lane + n * S::kLanes;
-        if (place >= S::kSize) continue;
+#pragma unroll 1
+      for (int place = lane; place < S::kSize; place += S::kLanes) {
         const float gate = to_float(a.in[1].at<typename S::In1>(row, group, place));
         const float share = __fdividef(1.f, 1.f + expf(-gate)), outer = is_sigmoid ? 1.f : gate;
-        act(n, place, to_float(a.in[0].at<typename S::In0>(row, group, place)), outer * share,
+        act(place, to_float(a.in[0].at<typename S::In0>(row, group, place)), outer * share,
             share * (!is_sigmoid + outer * (1.f - share)),
             to_float(a.out.at<typename S::Out>(row, group, place)),
             to_float(a.in[2].at<typename S::In2>(group, place)));
       }
     };
     float squares = 0, along = 0;
-    for_each_element([&](int, int, float x, float factor, float, float out, float weight) {
+    for_each_element([&](int, float x, float factor, float, float out, float weight) {
       const float measured = gates_first ? x * factor : x;
       squares += measured * measured, along += out * weight * x * factor;
     });
@@ -95,17 +94,12 @@ template <class S> DEVICE void reverse_gated_norm(const Reversal& a) {
     if (S::kLanes > kWarp) __syncthreads();
     const float pull = -sum_of_lanes<S::kLanes>(along) * scale * scale * scale / S::kSize;
     if (S::kLanes > kWarp) __syncthreads();
-    for_each_element(
-        [&](int n, int place, float x, float factor, float slope, float out, float weight) {
-          const float of_gated = out * weight * scale + (gates_first ? pull * x * factor : 0.f);
-          const float of_x = of_gated * factor + (gates_first ? 0.f : pull * x);
-          a.gradients[0].store<typename S::In0>(of_x, row, group, place);
-          a.gradients[1].store<typename S::In1>(of_gated * x * slope, row, group, place);
-          totals[n] += out * x * factor * scale;
-        });
+    for_each_element([&](int place, float x, float factor, float slope, float out, float weight) {
+      const float of_gated = out * weight * scale + (gates_first ? pull * x * factor : 0.f);
+      const float of_x = of_gated * factor + (gates_first ? 0.f : pull * x);
+      a.gradients[0].store<typename S::In0>(of_x, row, group, place);
+      a.gradients[1].store<typename S::In1>(of_gated * x * slope, row, group, place);
+      if (totals) totals[place] += out * x * factor * scale;
+    });
   }
-#pragma unroll
-  for (int n = 0; n < kEach; ++n)
-    if (const int place = lane + n * S::kLanes; a.room && place < S::kSize)
-      a.room[(i64(part) * gridDim.y + group) * S::kSize + place] = totals[n];
 }

@@ -18,6 +18,7 @@ _MOST_GRADIENTS = 5
 _MOST_GROUPS = 65535
 _CONVOLVED_TOKENS = 16  # by one thread at a time
 _MOST_CONVOLUTION_PARTS = 32
+_MOST_NORM_LANES = 512  # More would have too few registers each.
 _MOST_NORM_SUMS = 1 << 20  # the floats of all its parts
 
 
@@ -93,7 +94,7 @@ def _convolution(call: RecurrentCall, inputs: Sequence[Tensor], out: Tensor) -> 
 
 def _gated_norm(call: RecurrentCall, _: Sequence[Tensor], out: Tensor) -> Work:
     rows, groups, size = out.shape
-    lanes = recurrent.lanes_for_norm(size)
+    lanes = min(recurrent.lanes_for_norm(size), _MOST_NORM_LANES)
     threads = max(lanes, THREADS)
     parts = min(rows, max(1, _MOST_NORM_SUMS // (groups * size)))
     blocks = -(-parts * lanes // threads)
