@@ -41,6 +41,8 @@ FINDINGS = {
     "bf16-training": "Losses of a padded batch",
     "mixture": "Speed, in tokens/s",
     "hybrid": "Speed, in tokens/s",
+    "lora": "LoRA",
+    "full-tuning": "Full fine-tuning",
     "cpu": "Decode, in GB/s of weights",
     "mixers": "Attention: one token",
     "machine": "Probe",
@@ -58,6 +60,7 @@ FINDINGS = {
     "llama": "Decode of model.gguf by offload",
 }
 SLOW = {"hybrid", "tests", "sanitizer", "formats", "steps", "mixture-qwen3", "llama"}
+SLOW |= {"lora", "full-tuning"}
 
 MISBEHAVING = """
 import os, signal, subprocess, time

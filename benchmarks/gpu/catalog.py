@@ -58,6 +58,19 @@ _PARTS = (
         packages=("gguf",),
     ),
     Part(
+        "lora",
+        240,
+        "benchmarks.gpu.tuning:check_lora",
+        "LoRA on eight layers of that model under a GPU budget, against its prefill's rate",
+        packages=("gguf", "peft"),
+    ),
+    Part(
+        "full-tuning",
+        120,
+        "benchmarks.gpu.tuning:check_full_mixture",
+        "Training all weights of a mixture with most of the state in RAM, beside plain torch",
+    ),
+    Part(
         "cpu",
         100,
         "benchmarks.gpu.cpu_kernels:check_scaling",

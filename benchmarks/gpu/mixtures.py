@@ -60,10 +60,10 @@ def check_attention_gguf(context: Context) -> None:
 
 def check_whole_hybrid(context: Context) -> None:
     """Times all 40 layers under a GPU budget that holds less than half of the experts."""
-    path, shape = _write_gguf(context, "qwen3.5-35b-a3b")
+    path, shape = write_true_shape(context, "qwen3.5-35b-a3b")
     budget, length = _WHOLE_BUDGET, _LONG_PROMPT
     if not context.is_real:
-        budget = _budget_for_quarter(path, shape.experts, shape.experts_used)
+        budget = budget_for_quarter(path, shape.experts, shape.experts_used)
         length = len(context.prompt)
     prompt = [index * 7919 % shape.vocabulary for index in range(length)]
     # The answer is long, since the experts that a prompt has evicted take some tokens to return.
@@ -76,9 +76,9 @@ def check_whole_hybrid(context: Context) -> None:
 
 
 def _check_gguf(context: Context, name: str) -> None:
-    path, shape = _write_gguf(context, name, layers=_GGUF_LAYERS)
+    path, shape = write_true_shape(context, name, layers=_GGUF_LAYERS)
     expected = reference_logits(context, path)
-    quarter = _budget_for_quarter(path, shape.experts, shape.experts_used)
+    quarter = budget_for_quarter(path, shape.experts, shape.experts_used)
     job = make_job(context, path, samples=True, most_seconds=3 if context.is_real else None)
     for title in PLACEMENTS:
         with context.attempt(title), experts_on_cpu() if title == ON_CPU else nullcontext():
@@ -89,7 +89,7 @@ def _check_gguf(context: Context, name: str) -> None:
     check_answer(context, "a quarter, in float32", found, expected, is_float32=True)
 
 
-def _write_gguf(context: Context, name: str, **changes: int) -> tuple[Path, Any]:
+def write_true_shape(context: Context, name: str, **changes: int) -> tuple[Path, Any]:
     """Returns the file and its shape."""
     from benchmarks.models import (
         true_shape,  # It needs the gguf package, which the other parts do not.
@@ -136,7 +136,7 @@ def _check_placement(
     return row
 
 
-def _budget_for_quarter(path: Path, experts: int, experts_used: int) -> int:
+def budget_for_quarter(path: Path, experts: int, experts_used: int) -> int:
     """Returns a GPU budget that holds the dense weights and a quarter of the experts."""
     whole = offload.plan(path)
     expert_bytes = whole.expert_bytes * experts // experts_used
@@ -147,7 +147,7 @@ def check_bfloat16_experts(context: Context) -> None:
     """Times six layers of Qwen3-30B-A3B's shape, with a quarter of their experts in VRAM."""
     sizes = QWEN3_MOE if context.is_real else TINY_MOE
     folder = write_model(context.scratch / "model", sizes, "Qwen3Moe")
-    budget = _budget_for_quarter(folder, sizes["num_experts"], sizes["num_experts_per_tok"])
+    budget = budget_for_quarter(folder, sizes["num_experts"], sizes["num_experts_per_tok"])
     context.report("Plan", str(offload.plan(folder, gpu=budget)))
     job = make_job(context, folder, samples=True)
     with experts_on_cpu(), loaded(folder, gpu=budget) as model:

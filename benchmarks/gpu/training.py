@@ -55,7 +55,7 @@ def _check_batch(context: Context, folder: Path, name: str, batch: Batch) -> Non
     with loaded(folder, train=True, dtype=torch.bfloat16) as model:
         context.expect(model.device == context.gpu.device, "The model did not train on the GPU.")
         found = _gradients(model, batch)
-        ours = _train(context, model, offload.AdamW(model, lr=_LEARNING_RATE), batch, False)
+        ours = train(context, model, offload.AdamW(model, lr=_LEARNING_RATE), batch, False)
         peak, budget = context.peak_vram(), offload.stats(model).gpu_budget_bytes
     context.expect(peak <= budget, f"The GPU budget was broken by a {name} batch.")
     context.reset_peak_vram()
@@ -71,7 +71,7 @@ def _check_batch(context: Context, folder: Path, name: str, batch: Batch) -> Non
         error < _GRADIENT_TOLERANCE, f"In a {name} batch, {worst}'s gradient is off by {error:.2g}."
     )
     tolerance = 0.01 + 0.05 * abs(theirs.losses[0] - theirs.losses[-1])  # Rounding adds up.
-    _check_losses(context, f"Losses of a {name} batch", ours, theirs, tolerance)
+    check_losses(context, f"Losses of a {name} batch", ours, theirs, tolerance)
 
 
 def _gradients(model: Any, batch: Batch) -> dict[str, torch.Tensor]:
@@ -99,7 +99,7 @@ def check_divided_updates(context: Context) -> None:
             loaded(folder, gpu=budget, train=True, dtype=torch.float32) as model,
         ):
             optimizer = offload.AdamW(model, lr=_LEARNING_RATE)
-            runs[name] = run = _train(context, model, optimizer, batch, context.is_real)
+            runs[name] = run = train(context, model, optimizer, batch, context.is_real)
             share = optimizer.split.gpu_bytes / max(1, optimizer.split.divided_bytes)
             found = f"{run.tokens_per_second:.0f} tokens/s; {share:.0%} on the GPU"
             context.report(f"Updates of state in RAM, {name}", found)
@@ -107,7 +107,7 @@ def check_divided_updates(context: Context) -> None:
     theirs = _train_plain(context, _load_plain(context, folder), batch, context.is_real)
     context.report("Plain torch, all in VRAM", f"{theirs.tokens_per_second:.0f} tokens/s")
     for name, run in runs.items():
-        _check_losses(context, f"Losses, {name}", run, theirs, 0.05 if context.is_real else 1e-3)
+        check_losses(context, f"Losses, {name}", run, theirs, 0.05 if context.is_real else 1e-3)
 
 
 def _load_plain(context: Context, folder: Path) -> Any:
@@ -118,10 +118,10 @@ def _load_plain(context: Context, folder: Path) -> Any:
 
 def _train_plain(context: Context, model: Any, batch: Batch, autocasts: bool) -> Run:
     optimizer = torch.optim.AdamW(model.parameters(), lr=_LEARNING_RATE, fused=True)
-    return _train(context, model, optimizer, batch, autocasts)
+    return train(context, model, optimizer, batch, autocasts)
 
 
-def _train(context: Context, model: Any, optimizer: Any, batch: Batch, autocasts: bool) -> Run:
+def train(context: Context, model: Any, optimizer: Any, batch: Batch, autocasts: bool) -> Run:
     """Takes a few steps, and returns their losses and the rate of all but the first."""
     losses, starts = [], []
     batch = {key: value.to(model.device) for key, value in batch.items()}
@@ -137,7 +137,7 @@ def _train(context: Context, model: Any, optimizer: Any, batch: Batch, autocasts
     return Run(losses, tokens / (time.perf_counter() - starts[1]))
 
 
-def _check_losses(context: Context, title: str, ours: Run, theirs: Run, tolerance: float) -> None:
+def check_losses(context: Context, title: str, ours: Run, theirs: Run, tolerance: float) -> None:
     listed = [", ".join(f"{loss:.4f}" for loss in run.losses) for run in (ours, theirs)]
     context.report(title, "; plain torch ".join(listed))
     pairs = zip(ours.losses, theirs.losses, strict=True)
