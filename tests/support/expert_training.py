@@ -26,6 +26,7 @@ def require_grouped(monkeypatch):
 
 def gradients_of(model, length=12):
     """Returns the loss, and each gradient after two passes."""
+    torch.manual_seed(0)  # Some routers sample.
     for seed in range(2):
         (loss := model(**batch(seed, length=length)).loss).backward()
     trained = {name: each for name, each in model.named_parameters() if each.grad is not None}

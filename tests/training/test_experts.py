@@ -1,21 +1,44 @@
 """A layer of experts is one autograd function, with the gradients of the model's own code."""
 
+from functools import cache
+from unittest import mock
+
 import pytest
 import torch
 from support.expert_training import adapted, assert_close, gradients_of, require_grouped
 from support.mixed_types import with_low_bit_experts
 from support.mixtures import write_mixture
 from support.tiny import relative_error
-from support.training import FLOAT32, batch, ours, plain, train, values_of
+from support.training import (
+    FLOAT32,
+    assert_same_weights,
+    batch,
+    ours,
+    plain,
+    torchs,
+    train,
+    values_of,
+)
 
 import offload
 from offload.engine.runtime import runtime_of
+from offload.kernels import mixture_training
+from offload.tensor import trained_experts
 from offload.training import paged_adapters
 from offload.training import runner as training_runner
 from offload.training.blocks import Saving
 
-QUICK = ["qwen3_moe", "gpt_oss", "llama4_text", "nemotron_h", "qwen3_5_moe_text"]
-OTHERS = ["afmoe", "deepseek_v3", "granitemoe", "jamba", "minimax_m2", "phimoe", "qwen3_next"]
+QUICK = ["qwen3_moe", "gpt_oss", "llama4_text", "qwen3_5_moe_text"]
+OTHERS = [
+    "nemotron_h",
+    "afmoe",
+    "deepseek_v3",
+    "granitemoe",
+    "jamba",
+    "minimax_m2",
+    "phimoe",
+    "qwen3_next",
+]
 NAMES = [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)]
 
 
@@ -39,8 +62,11 @@ def grouped_only(monkeypatch):
 @pytest.mark.usefixtures("grouped_only")
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("name", NAMES)
-def test_the_gradients_are_those_of_the_models_own_code(name, method, folder_of, slots):
+def test_the_gradients_are_those_of_the_models_own_code(
+    name, method, folder_of, slots, monkeypatch
+):
     slots(4)
+    monkeypatch.setattr(trained_experts, "_GATE_ELEMENTS", 1000)
     models = offload.load(folder_of(name), train=True, **FLOAT32), plain(folder_of(name))
     found, wanted = (gradients_of(adapted(each) if method == "lora" else each) for each in models)
     assert_close(found, wanted)
@@ -60,6 +86,25 @@ def test_experts_that_no_token_chose_get_no_gradient(method, folder_of):
     for each, wanted in zip(*found, strict=True):
         assert torch.equal(each == 0, wanted == 0)
         assert relative_error(each, wanted) < 1e-4
+
+
+@cache
+def trained_by_torch(folder):
+    return train(model := adapted(plain(folder)), torchs, steps=4), model
+
+
+@pytest.mark.usefixtures("grouped_only")
+@pytest.mark.parametrize(
+    ("count", "room"), [(3, 0), *(pytest.param(n, 10**9, marks=pytest.mark.slow) for n in (0, 100))]
+)
+def test_a_hybrids_updates_are_those_of_peft(count, room, folder_of, slots, page_room, monkeypatch):
+    monkeypatch.setattr(paged_adapters, "LEAST_PAGED_ELEMENTS", 1)
+    slots(count)
+    page_room(room)
+    losses, reference = trained_by_torch(folder := folder_of("qwen3_5_moe_text"))
+    model = adapted(offload.load(folder, train=True, **FLOAT32))
+    torch.testing.assert_close(train(model, ours, steps=4), losses, atol=1e-4, rtol=0)
+    assert_same_weights(model, reference, 1e-4)
 
 
 @pytest.mark.usefixtures("grouped_only")
@@ -112,18 +157,22 @@ def test_a_gate_without_a_kernel_is_the_models_own(count, tmp_path, slots):
     assert_close(*(gradients_of(adapted(each)) for each in models))
 
 
-@pytest.mark.parametrize(("keeps", "reads"), [(True, 2), (False, 3)])
+@pytest.mark.parametrize(
+    ("keeps", "tile", "reads"), [(True, None, 2), (False, None, 3), (True, 8, 2)]
+)
 def test_an_expert_whose_results_are_kept_is_read_once_in_each_direction(
-    keeps, reads, folder_of, slots, monkeypatch
+    keeps, tile, reads, folder_of, slots, monkeypatch
 ):
     slots(2)
-    monkeypatch.setattr(training_runner, "choose_saving", lambda *_: Saving(True, experts=keeps))
-    model, inputs = adapted(offload.load(folder_of("qwen3_5_moe_text"), **FLOAT32)), batch(0)
-    with torch.no_grad():
-        model(**inputs)
-    uses = offload.stats(model).experts.uses
-    model(**inputs).loss.backward()
-    assert offload.stats(model).experts.uses == (1 + reads) * uses
+    saving = Saving(True, tile=tile, experts=keeps)
+    monkeypatch.setattr(training_runner, "choose_saving", lambda *_: saving)
+    model = adapted(offload.load(folder_of("qwen3_5_moe_text"), **FLOAT32))
+    assert_close(gradients_of(model), gradients_of(adapted(plain(folder_of("qwen3_5_moe_text")))))
+    before = offload.stats(model).experts.uses
+    loss = model(**batch(0)).loss
+    forward = offload.stats(model).experts.uses - before
+    loss.backward()
+    assert offload.stats(model).experts.uses - before == reads * forward
 
 
 def test_backward_reads_ahead_what_the_earlier_layer_needs_and_nothing_else(folder_of, slots):
@@ -140,3 +189,16 @@ def test_backward_reads_ahead_what_the_earlier_layer_needs_and_nothing_else(fold
 def test_packed_experts_of_mixed_types_give_the_gradients_of_their_values(tmp_path):
     models = (adapted(offload.load(each, **FLOAT32)) for each in with_low_bit_experts(tmp_path)[:2])
     assert_close(*(gradients_of(each) for each in models))
+
+
+@pytest.mark.parametrize("count", [0, 4])
+def test_a_pass_that_fails_within_the_core_leaves_the_next_one_right(count, tmp_path, slots):
+    write_mixture(tmp_path, "mixtral", experts=4, layers=2, hidden_act="mish")
+    slots(count)
+    model = adapted(offload.load(tmp_path, **FLOAT32))
+    wanted, loss = gradients_of(model), model(**batch(0)).loss
+    failing = mock.patch.object(mixture_training, "_run_gate", side_effect=KeyboardInterrupt)
+    with failing, pytest.raises(KeyboardInterrupt):
+        loss.backward()
+    model.zero_grad()
+    assert_close(gradients_of(model), wanted, tolerance=0)
