@@ -12,7 +12,6 @@ import numpy
 import torch
 
 from offload.base import tracing
-from offload.base.errors import OffloadError
 from offload.integrations.blocks import find_blocks
 from offload.training.data.corpus import Corpus, in_order
 from offload.training.optimizers.choice import Choice
@@ -24,13 +23,10 @@ from offload.training.steps.batches import MicroBatch
 from offload.training.steps.holding import Lockstep
 from offload.training.steps.objectives import Objective
 from offload.training.steps.schedule import Schedule
+from offload.training.steps.stopping import Stopped
 
 _MOST_SKIPS = 5  # skipped steps in a row that end the run
 _ONE_AT_A_TIME = Lockstep()
-
-
-class Stopped(OffloadError):
-    """A stop was asked for, and the step that was under way is dropped."""
 
 
 class Diverged(Exception):

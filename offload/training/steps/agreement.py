@@ -1,16 +1,25 @@
 """Keeps the number of passes in lockstep the same for a whole run, since rounding goes by it."""
 
 from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 from offload.base.errors import BudgetError
 from offload.base.notices import say_once
-from offload.training.plan import TrainingPlan
 from offload.training.ranks import Ranks
+from offload.training.steps.holding import Lockstep
+
+
+class _HasLockstep(Protocol):
+    @property
+    def lockstep(self) -> Lockstep: ...
+
+
+Plan = TypeVar("Plan", bound=_HasLockstep)
 
 
 def plan_as_begun(
-    plan_for: Callable[[int | None], TrainingPlan], together: int | None, ranks: Ranks
-) -> TrainingPlan:
+    plan_for: Callable[[int | None], Plan], together: int | None, ranks: Ranks
+) -> Plan:
     """Returns the plan that all ranks can follow. `together` is what a resumed run began with."""
     try:
         plan = plan_for(together)
