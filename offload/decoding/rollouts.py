@@ -15,7 +15,7 @@ import torch
 from transformers.generation import GenerationMode
 
 from offload.activations.budget import EFFICIENT_CHUNK, ActivationBudget
-from offload.activations.footprint import Call
+from offload.activations.footprint import Call, with_heap_holes
 from offload.base.errors import BudgetError, one_line
 from offload.decoding.batching.request import Answerer, Request
 from offload.decoding.batching.stepping import Part, Stepper
@@ -115,7 +115,7 @@ class _Rollouts:
         budget, requests = self._budget, self._requests
         self._list_caches()
         budget.hold_only(0, "The KV cache")
-        nbytes = budget.footprint.outputs(Call(len(requests), 1), 1, itemsize=4)
+        nbytes = with_heap_holes(budget.footprint.outputs(Call(len(requests), 1), 1, itemsize=4))
         budget.ledger.claim(self, nbytes, "Sampling the rollouts")
         firsts = {tuple(each.ids): each for each in reversed(requests)}
         logits: dict[Request, torch.Tensor] = {}

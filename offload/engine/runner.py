@@ -2,19 +2,18 @@
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
 
-from offload.activations.budget import TRAINING, ActivationBudget
+from offload.activations.budget import TRAINING
 from offload.activations.footprint import Call
 from offload.activations.generation import RetainedOutputs
 from offload.base import tracing
 from offload.devices.interface import CPU
-from offload.engine.calls import CallGate, plain_tensors, retrying
+from offload.engine.calls import CallGate, retrying
 from offload.engine.chunks import ChunkedPrefill
 from offload.engine.generating import GenerateRunner, Speculation
 from offload.engine.inputs import InputReader, Invocation
@@ -24,6 +23,7 @@ from offload.engine.parts import Parts
 from offload.engine.rate_monitor import RateMonitor
 from offload.engine.settings import RunSettings
 from offload.engine.steady import SteadySteps
+from offload.engine.training_claims import TrainingClaims
 from offload.graph.cpu_packs import PackExecutor
 from offload.graph.fuser import Fuser, Fusers
 from offload.graph.gpu.executor import GpuExecutor
@@ -72,6 +72,7 @@ class ModelRunner:
         self._inputs = inputs = InputReader(model, footprint, settings)
         self._retained = RetainedOutputs(budget, footprint)
         self._steady = SteadySteps(budget)
+        self._training_claims = TrainingClaims(budget)
         self._gate = CallGate(parts, self._retained)
         self._generating = GenerateRunner(budget, footprint, inputs, self._retained, speculation)
         self.cache_name, self.accepted = inputs.cache_name, inputs.accepted
@@ -125,6 +126,7 @@ class ModelRunner:
         if self.training and (train := self.training.take(model, given)):
             output = self._train(train, invocation)
         else:
+            self._training_claims.before_inference()
             if not self._steady.expects(cache := cache_in(given)):
                 caches.grow_in_place(cache)
             output = self._speculate(invocation, cache) if self.speculation else None
@@ -306,31 +308,13 @@ class ModelRunner:
         takes_any = self._generates and takes_any_keyword(forward)
         takes_option = takes_any or "use_cache" in inspect.signature(forward).parameters
         has_cache_option = takes_option and "use_cache" not in given.keys() - kwargs
+        self._training_claims.before_training()
         with tracing.span("pass"):
             output = train(
                 lambda options: forward(*args, **kwargs | (options if has_cache_option else {}))
             )
-        self._await_backward(output)
+        self._training_claims.after_forward(output)
         return output
-
-    def _await_backward(self, output: Any) -> None:
-        """Keeps the pass's claim until its backward, even if other passes come first."""
-        if nodes := [each.grad_fn for each in plain_tensors(output) if each.grad_fn]:
-            graph = _Graph(self._activation_budget)
-            self._activation_budget.keep_for_backward(graph)
-            for node in nodes:
-                node.register_prehook(graph)
-
-
-class _Graph:
-    """A hook on a pass's outputs, which lives as long as their autograd graph."""
-
-    def __init__(self, activation_budget: ActivationBudget) -> None:
-        self._activation_budget = weakref.ref(activation_budget)
-
-    def __call__(self, _: object) -> None:
-        if activation_budget := self._activation_budget():
-            activation_budget.begin_backward(self)
 
 
 def _widened(invocation: Invocation) -> Invocation:

@@ -143,18 +143,8 @@ def _for_rollouts(unwrap: Forward, *args: Any, **kwargs: Any) -> Iterator[Any]:
         # For mixed precision, accelerate has put autocast around the forward, under which offload's
         # own kernels do not run. The model's own dtype is at least as exact.
         forward = vars(model).get("_original_forward", model.forward)
-        # TRL's own wrapper only passes such calls on, and would keep them from being fused.
-        forward = _without_fused_head(forward)
         with (
             with_forwards({model: forward}),
             surrounded(model, "generate", _trained[model].around_rollouts),
         ):
             yield unwrapped
-
-
-def _without_fused_head(forward: Forward) -> Forward:
-    function = getattr(forward, "__func__", None)
-    if function is None or function.__globals__.get("__name__") != UTILITIES:
-        return forward
-    inner = inspect.getclosurevars(function).nonlocals.get("original_forward")
-    return forward if inner is None else _without_fused_head(inner)

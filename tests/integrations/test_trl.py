@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from functools import partial
 from unittest import mock
 
 import datasets
@@ -10,6 +11,7 @@ import huggingface_hub
 import peft
 import pytest
 import torch
+import transformers
 import trl
 from support.hybrids import write_hybrid
 from support.tiny import token_ids, write_tokenizer
@@ -50,6 +52,7 @@ ROLLOUTS = {
 DATA = {
     "SFT": {"text": PROMPTS},
     "DPO": PAIRS,
+    "Reward": PAIRS,
     "KTO": LABELLED,
     "GRPO": {"prompt": PROMPTS},
     "RLOO": {"prompt": PROMPTS},
@@ -176,6 +179,18 @@ def test_the_reference_leaves_out_an_added_adapter(llama, reference):
     )
 
 
+@slow
+def test_a_reward_model_with_a_new_head(llama, run):
+    head, trainers = transformers.AutoModelForSequenceClassification, []
+    for load in (
+        partial(offload.load, model_class=head, train=True, **FLOAT32),
+        partial(plain, auto="SequenceClassification"),
+    ):
+        torch.manual_seed(0)
+        trainers.append(run("Reward", load(llama, num_labels=1)))
+    assert_same_run(*trainers)
+
+
 def test_a_reference_that_would_differ_is_refused(llama, run):
     with pytest.raises(offload.OffloadError, match="revision='old'"):
         run("DPO", offload.load(llama, train=True), model_init_kwargs={"revision": "old"})
@@ -253,3 +268,15 @@ def test_a_pass_between_forward_and_backward_leaves_the_claim(llama):
     loss.backward()
     generate(model)
     assert waiting > for_training // 2 > budget.ledger.claim_of(budget)
+
+
+def test_what_training_leaves_in_memory_is_claimed_once(llama):
+    model, rooms = offload.load(llama, train=True, ram="200MB", **FLOAT32), []
+    budget = runtime_of(model).parts.activation_budget
+    for _ in range(2):
+        model(**batch(0)).loss.backward()
+        rooms.append(budget.ledger.room_for(budget))
+        generate(model)
+        rooms.append(budget.ledger.room_for(budget))
+    assert rooms[0] - rooms[1] > 30e6
+    assert rooms[2:] == pytest.approx(rooms[:2], abs=1e6)
