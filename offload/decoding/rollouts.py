@@ -32,6 +32,8 @@ _PACKED_TOKENS = 2 * EFFICIENT_CHUNK  # Shorter prompts share a pass of up to so
 def around_rollouts(model: Any, generate: Forward, args: Any, kwargs: Any) -> Any:
     """Stands around `generate`, whose own loop takes whatever cannot be packed. That includes
     caches that outgrow the budget, which it moves to a lower tier."""
+    # An adapter's matmuls page in much of training's code, even before the first step.
+    runtime_of(model).runner.training_claims.expect_remains()
     if not (args or kwargs.keys() - _KEYWORDS or adapts_by_position(model)):
         try:
             with _rewinding(model.device):

@@ -72,7 +72,7 @@ class ModelRunner:
         self._inputs = inputs = InputReader(model, footprint, settings)
         self._retained = RetainedOutputs(budget, footprint)
         self._steady = SteadySteps(budget)
-        self._training_claims = TrainingClaims(budget)
+        self.training_claims = TrainingClaims(budget)
         self._gate = CallGate(parts, self._retained)
         self._generating = GenerateRunner(budget, footprint, inputs, self._retained, speculation)
         self.cache_name, self.accepted = inputs.cache_name, inputs.accepted
@@ -126,7 +126,7 @@ class ModelRunner:
         if self.training and (train := self.training.take(model, given)):
             output = self._train(train, invocation)
         else:
-            self._training_claims.before_inference()
+            self.training_claims.before_inference()
             if not self._steady.expects(cache := cache_in(given)):
                 caches.grow_in_place(cache)
             output = self._speculate(invocation, cache) if self.speculation else None
@@ -308,12 +308,12 @@ class ModelRunner:
         takes_any = self._generates and takes_any_keyword(forward)
         takes_option = takes_any or "use_cache" in inspect.signature(forward).parameters
         has_cache_option = takes_option and "use_cache" not in given.keys() - kwargs
-        self._training_claims.before_training()
+        self.training_claims.before_training()
         with tracing.span("pass"):
             output = train(
                 lambda options: forward(*args, **kwargs | (options if has_cache_option else {}))
             )
-        self._training_claims.after_forward(output)
+        self.training_claims.after_forward(output)
         return output
 
 

@@ -36,7 +36,12 @@ class TrainingClaims:
     def begin_backward(self, graph: "_Graph") -> None:
         self._awaited.discard(graph)
         self._budget.begin_backward(graph)
-        self._has_remains = self._budget.ledger is self._governor
+        self.expect_remains()
+
+    def expect_remains(self) -> None:
+        """Has the next passes claim the remains, unless they do so already."""
+        if not self._governor.claim_of(self._key):
+            self._has_remains = self._budget.ledger is self._governor
 
     def before_inference(self) -> None:
         """Takes the remains out of the last training pass's claim, which is about to be dropped."""
