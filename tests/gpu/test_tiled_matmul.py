@@ -22,18 +22,21 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def check_product(gpu, encoding, dtype, tokens, inputs, outputs, offset=0):
-    """Both x and the result lie in wider rows. Those of x are filled up with NaN."""
-    if not matmul.can_multiply(gpu, dtype, matrix := Matrix(encoding, inputs, outputs, False)):
+def check_product(gpu, encoding, dtype, tokens, inputs, outputs, offset=0, transposed=False):
+    """Both x and the result lie in wider rows. Those of x are filled up with NaN. A transposed
+    product is added twice, to a result in float32."""
+    if not matmul.can_multiply(gpu, dtype, Matrix(encoding, inputs, outputs, False)):
         pytest.skip("this card has no such dtype")
-    stored, weight = random_weight(encoding, outputs, inputs)
+    matrix = Matrix(encoding, inputs, outputs, transposed)
+    stored, weight = random_weight(encoding, inputs if transposed else outputs, matrix.row_length)
     rows = torch.full((tokens, inputs + 8), torch.nan, dtype=dtype)
     rows[:, offset : offset + inputs] = x = (torch.randn(tokens, inputs) / 4).to(dtype)
-    out = torch.zeros((tokens + 1, outputs + 3), dtype=dtype, device=gpu.device)
+    out = torch.zeros((tokens + 1, outputs + 3), dtype=F32 if transposed else dtype).to(gpu.device)
     operands = rows.to(gpu.device)[:, offset : offset + inputs], on_card(gpu, stored, offset)
-    gpu.launch(matmul.multiply(gpu, *operands, matrix, out[:-1, :outputs]))
-    out = out.cpu()
-    assert_product(out[:-1, :outputs], x, weight.to(dtype).t())
+    multiply = matmul.add_transposed if transposed else matmul.multiply
+    gpu.launch(2 * multiply(gpu, *operands, matrix, out[:-1, :outputs]))
+    out, weight = out.cpu(), weight.to(dtype).double()
+    assert_product(out[:-1, :outputs], x, 2 * weight if transposed else weight.t())
     assert not out[-1].any()
     assert not out[:, outputs:].any()
 
@@ -91,23 +94,6 @@ def test_a_prompt_takes_at_most_two_launches_a_matrix(standin, tokens, scratch, 
     assert_product(out.cpu(), x, weight.to(BF16).t())
 
 
-def check_transposed(gpu, encoding, dtype, tokens, inputs, outputs, offset=0):
-    """As `check_product`, but it adds to a result in float32."""
-    if not matmul.can_multiply(gpu, dtype, Matrix(encoding, outputs, inputs, False)):
-        pytest.skip("this card has no such dtype")
-    stored, weight = random_weight(encoding, inputs, outputs)
-    rows = torch.full((tokens, inputs + 8), torch.nan, dtype=dtype)
-    rows[:, offset : offset + inputs] = x = (torch.randn(tokens, inputs) / 4).to(dtype)
-    out = torch.zeros((tokens + 1, outputs + 3), device=gpu.device)
-    operands = rows.to(gpu.device)[:, offset : offset + inputs], on_card(gpu, stored, offset)
-    matrix = Matrix(encoding, inputs, outputs, True)
-    gpu.launch(2 * matmul.add_transposed(gpu, *operands, matrix, out[:-1, :outputs]))
-    out = out.cpu()
-    assert_product(out[:-1, :outputs] / 2, x, weight.to(dtype))
-    assert not out[-1].any()
-    assert not out[:, outputs:].any()
-
-
 @pytest.mark.parametrize(
     ("name", "dtype", "tokens", "inputs", "outputs", "offset"),
     [
@@ -118,13 +104,13 @@ def check_transposed(gpu, encoding, dtype, tokens, inputs, outputs, offset=0):
     ],
 )
 def test_a_transposed_product(gpu, name, dtype, tokens, inputs, outputs, offset):
-    check_transposed(gpu, QUANT_TYPES[name], dtype, tokens, inputs, outputs, offset)
+    check_product(gpu, QUANT_TYPES[name], dtype, tokens, inputs, outputs, offset, transposed=True)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", QUANT_TYPES)
 def test_every_quant_type_transposed(gpu, name):
-    check_transposed(gpu, QUANT_TYPES[name], F16, 19, 40, 416)
+    check_product(gpu, QUANT_TYPES[name], F16, 19, 40, 416, transposed=True)
     assert trust.failure_of(gpu, matmul_check.transposed_path_of(QUANT_TYPES[name], F16)) is None
 
 
