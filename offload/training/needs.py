@@ -233,6 +233,8 @@ class TrainingNeeds:
         model = self.footprint
         held = 0 if batch.slices_loss else logits.COPIES * 4 * batch.tokens * model.vocabulary
         copies = _GPU_PAGE_COPIES if model.is_on_gpu else _PAGE_COPIES
+        if model.is_on_gpu:  # Its kernels take a copy of a layer's factors, with their gradients.
+            held += self.leased_bytes
         return held + copies * self.page_bytes(batch)
 
     def page_bytes(self, batch: Batch) -> int:
