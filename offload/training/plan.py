@@ -35,7 +35,7 @@ from offload.training.sharding import Shard
 from offload.training.steps.holding import Holding, Lockstep
 
 _FAR_SLOWDOWN = 4  # of an update whose moments lie on CXL memory (Liaw and Chen, 2025)
-_DRIVE_COST = 0.1  # what a second of the drive costs, in wear and CPU, even if nothing waits for it
+_DRIVE_COST = 0.5  # what a second of the drive costs, in wear and CPU, even if nothing waits for it
 _HOLDING_SHARE = 0.875  # of the room; a run measures its process, and may find a little less
 _USES = ("master weights", "saved activations", "gradients", "moments", "frozen weights")
 
