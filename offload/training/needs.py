@@ -308,6 +308,12 @@ class TrainingNeeds:
         return [self.paged_bytes, saved, gradients, moments]
 
 
+def vram_for_pages(room: int, frozen_bytes: int) -> int:
+    """Returns how much of this VRAM the training state may take. Frozen weights keep up to half,
+    since they cross the link more often, and experts without slots would all run on the CPU."""
+    return room - min(frozen_bytes, room // 2)
+
+
 def _pages(parameter: OffloadedTensor) -> Iterator[int]:
     length = parameter.view_of.in_storage_order().shape[-1]
     rows, step = parameter.numel() // length, rows_per_page(length)

@@ -25,7 +25,7 @@ from offload.memory.resident_sets import golden_draw
 from offload.training.blocks import Saving
 from offload.training.logits import has_plain_head
 from offload.training.methods import Method, apply_method
-from offload.training.needs import Batch, TrainingNeeds, announced_needs
+from offload.training.needs import Batch, TrainingNeeds, announced_needs, vram_for_pages
 from offload.training.optimizers.choice import Choice
 from offload.training.paged_adapters import page_new_adapters
 from offload.training.pass_time import cpu_pass_seconds, gpu_pass_seconds
@@ -176,7 +176,8 @@ class _Places(NamedTuple):
     ) -> "_Places":
         """The frozen weights get `for_weights` bytes of the RAM before any page does."""
         wholes = [*wanted, frozen]
-        in_vram = divide(vram, wholes)
+        in_vram = divide(vram_for_pages(vram, frozen), wanted)
+        in_vram.append(min(frozen, vram - sum(in_vram)))
         rest = [whole - part for whole, part in zip(wholes, in_vram, strict=True)]
         in_ram, in_far = divide_host(ram - for_weights, far.limit, rest[:-1])
         in_ram.append(min(rest[-1], ram - sum(in_ram)))

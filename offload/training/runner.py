@@ -26,7 +26,7 @@ from offload.tensor.gradients import make_trainable
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training import logits
 from offload.training.blocks import Recomputing, Saving
-from offload.training.needs import Batch, TrainingNeeds, announced_needs
+from offload.training.needs import Batch, TrainingNeeds, announced_needs, vram_for_pages
 from offload.training.packing.packer import Layout, Packer
 from offload.training.paged_adapters import page_new_adapters
 from offload.training.recomputation import Costs, Spare, choose_saving, with_tile
@@ -265,10 +265,16 @@ class TrainingRunner:
         vram_room = vram.room_for(self._in_vram) if vram else 0
         return Spare.beside(held, vram_room, governor.room_for_pages)
 
+    def _vram_for_pages(self) -> int:
+        vram, share = self._activation_budget.vram, self._needs_of(self._model()).frozen_share
+        assert vram is not None
+        weights = vram.tier.held_bytes + vram.tier.missing_bytes(vram.budget.limit)
+        return vram_for_pages(vram.room_for(self._in_vram), int(share * weights))
+
     def _plan_pages(self, sizes: list[int]) -> None:
         governor, pager, ledger = self._governor, self._paging.pager, self._activation_budget.ledger
         wanted = [max(pair) for pair in zip(sizes, self._wanted or sizes, strict=True)]
-        in_vram = 0 if ledger is governor else min(sum(wanted), ledger.room_for(self._in_vram))
+        in_vram = 0 if ledger is governor else min(sum(wanted), self._vram_for_pages())
         if wanted != self._wanted:
             spilled = sum(wanted) - in_vram - governor.room_for_pages
             pager.scratch.require_drives(spilled, "`scratch`")

@@ -16,6 +16,7 @@ from offload.memory.paging import pager
 from offload.training import paged_adapters
 from offload.training import runner as training_runner
 from offload.training.blocks import Saving
+from offload.training.needs import TrainingNeeds
 
 
 def slow(*values):
@@ -126,6 +127,16 @@ def test_the_gradients_of_trained_experts(gpu, mixture, vram_room, vram):
     model = offload.load(mixture[0], train=True, **FLOAT32)
     assert_close(gradients_of(model), gradients_of(plain(mixture[0])))
     assert not hasattr(gpu, "kernels") or gpu.kernels["train_outer"]
+
+
+def test_a_large_state_leaves_the_frozen_experts_their_slots(standin, mixture, monkeypatch):
+    pages = TrainingNeeds.pages
+    monkeypatch.setattr(TrainingNeeds, "pages", lambda *a: [*pages(*a)[:-1], 10**8])
+    model = adapted(base := offload.load(mixture[0], gpu="16MB", **FLOAT32)).train()
+    model(**batch(0)).loss.backward()
+    experts = offload.stats(base).experts
+    assert experts.vram_hits == experts.uses > 0
+    assert standin.peak <= 16e6
 
 
 def counts_of_a_step(card, model, length):
