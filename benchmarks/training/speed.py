@@ -182,7 +182,7 @@ def compare(options: Any) -> None:
         own = runs["offload"][0]
         target("share of the matrix-product rate", own["flops"] / max(own["limits"]), 0.65)
     else:
-        peer, least = engines[1], 0.9 if options.setting == "lora" else 1.5
+        peer, least = engines[1], 0.9 if options.setting == "lora" else 1.6
         target(f"offload / {peer}", rates["offload"] / rates[peer], least)
 
 

@@ -39,6 +39,18 @@ def ring_for(page_bytes: int) -> int:
     return RING_PAGES * round_up(page_bytes, ALIGNMENT)
 
 
+class _Failing:
+    """Notes the error with which a block that moves pages ends. Every lease enters it twice."""
+
+    message: str | None = None  # not the error, whose traceback would keep the pages' owners alive
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OffloadError):
+            self.message = str(error)
+
+
 class Pager(Client):
     """Moves pages between the tiers. All but `forget` needs `working` or the governor's `run`."""
 
@@ -67,7 +79,7 @@ class Pager(Client):
         self._live, self.wanted = [0] * len(Role), [0] * len(Role)
         self._vram_room = self.vram_bytes = self._pages_made = 0
         self._worker: int | None = None
-        self._failure: str | None = None
+        self._failing = _Failing()
 
     @property
     def held_bytes(self) -> int:
@@ -84,7 +96,7 @@ class Pager(Client):
 
     @property
     def has_failed(self) -> bool:
-        return self._failure is not None
+        return self._failing.message is not None
 
     @property
     def has_training_state(self) -> bool:
@@ -101,10 +113,10 @@ class Pager(Client):
             yield
             return
         with self._governor.alone(), uninterrupted():
-            if self._failure and not self._has_lost_nothing():
+            if self._failing.message and not self._has_lost_nothing():
                 lost = "training state" if self.has_training_state else "KV cache"
-                raise OffloadError(f"{self._failure} The {lost} is lost.")
-            self._failure = None
+                raise OffloadError(f"{self._failing.message} The {lost} is lost.")
+            self._failing.message = None
             while self._forgotten:
                 for page in self._forgotten.popleft():
                     self._discard(page)
@@ -173,7 +185,7 @@ class Pager(Client):
             self.page_bytes, self.lingering = page_bytes, lingering
             self._room_to_hold = room_to_hold
             self._read_next(())
-            with self._failing():
+            with self._failing:
                 while self._idle:
                     self._leave_ram(next(iter(self._idle)))
             self.residency.resize_ring(ring)
@@ -188,7 +200,7 @@ class Pager(Client):
         division = resident_slots.plan(self.wanted, self._vram_room, near, far, spare)
         if division == resident_slots.division:
             return
-        with uninterrupted(), self._failing():
+        with uninterrupted(), self._failing:
             resident_slots.division = division
             leaving = [page for page in self.kept if not resident_slots.may_stay(page)]
             for page in leaving:
@@ -212,15 +224,17 @@ class Pager(Client):
 
     def expect(self, pages: Iterable[Page], reach: int = 0) -> None:
         """Reads ahead pages that will be leased next. It uses half of the ring, and `reach` more
-        bytes of what is there for lingering. Without a `reach` it takes the usual one, and goes on
-        in the learned order."""
-        self._read_next(pages if reach else itertools.chain(pages, self._following(1)), reach)
+        bytes of what is there for lingering. Without a `reach` it takes the usual one, if there
+        is any, and then goes on in the learned order."""
+        if self.usual_reach and not reach:
+            pages = itertools.chain(pages, self._following(1))
+        self._read_next(pages, reach)
 
     def hold(self, is_holding: bool) -> None:
         """Writes the held pages. With `is_holding`, it then holds the master weights and the
         gradients that are leased, so that further passes over a block move none of them."""
         self._is_holding = is_holding and self._room_to_hold > 0
-        with self._failing():
+        with self._failing:
             while self._held:
                 self._write_back(self._held.pop())
 
@@ -231,7 +245,7 @@ class Pager(Client):
     def gather(self, uses: Sequence[tuple[Page, Access]]) -> None:
         """Finds places in RAM for all of these pages, so that they can be leased together."""
         own = {page for page, _ in uses}
-        with self._failing():
+        with self._failing:
             if not self._admit_all(uses, own):  # They lie so far apart that no gap is wide enough.
                 for page in (*self._idle, *self._ahead):
                     self._leave_ram(page)
@@ -261,7 +275,7 @@ class Pager(Client):
         self.residency.write(page, extent)
 
     def finish_writes(self) -> None:
-        with self._failing():
+        with self._failing:
             for page in (*self.kept, *self._idle, *self._ahead):
                 self.residency.finish_writes(page)
 
@@ -279,20 +293,12 @@ class Pager(Client):
         return not self.has_training_state and forgotten == sum(self._live)
 
     @contextmanager
-    def _failing(self) -> Iterator[None]:
-        try:
-            yield
-        except OffloadError as error:
-            self._failure = str(error)  # whose traceback would keep the pages' owners alive
-            raise
-
-    @contextmanager
     def _in_ram(
         self, page: Page, access: Access, is_for_link: bool = False
     ) -> Iterator[torch.Tensor]:
         """Yields the page's RAM. Only the link may use it while earlier copies are under way."""
         residency, reads = self.residency, page.has_data and access is not Access.OVERWRITE
-        with self._failing():
+        with self._failing:
             self._idle.pop(page, None)
             self._ahead.pop(page, None)
             self._arriving.pop(page, None)
@@ -312,7 +318,7 @@ class Pager(Client):
             yield tensor_at(address, page.extent.length)
         finally:
             page.is_leased = False
-            with self._failing():
+            with self._failing:
                 if page.resident_slot is None:
                     self._idle[page] = None
                     if self._is_holding and page.role in (Role.WEIGHTS, Role.GRADIENTS):
@@ -359,10 +365,13 @@ class Pager(Client):
         self._idle |= self._ahead
         self._ahead.clear()
         self._upcoming, self._next = iter(pages if self.stripes.used_bytes else ()), None
-        with self._failing():
+        with self._failing:
             self._read_ahead()
 
     def _read_ahead(self) -> None:
+        self._next = self._next or next(self._upcoming, None)
+        if self._next is None:
+            return
         residency = self.residency
         room = RING_PAGES * self.page_bytes // 2 + self._reach
         room -= sum(page.size for page in self._ahead)
@@ -440,7 +449,7 @@ class Pager(Client):
         while page.writes and page.role is Role.KEYS:  # no checkpoint waits for these
             with suppress(OffloadError):
                 self.residency.finish_writes(page)
-        with self._failing():
+        with self._failing:
             self._leave_ram(page)
         if page.is_placed:
             self.stripes.free(page)
