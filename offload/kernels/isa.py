@@ -1,5 +1,6 @@
 """Which instruction set the kernels use."""
 
+import functools
 import os
 from dataclasses import dataclass
 
@@ -24,7 +25,13 @@ class Isa:
 
 def available_isas() -> list[str]:
     """Returns the names of the ISAs that this machine can run, slowest first."""
-    return [REFERENCE] + ([] if native.MISSING else native.core.isas())
+    return [REFERENCE] + ([] if native.MISSING else [*_native_isas()])
+
+
+@functools.cache
+def _native_isas() -> tuple[str, ...]:
+    """Asks the processor once, since a hypervisor makes each such question slow."""
+    return tuple(native.core.isas())
 
 
 def choose_isa(name: str | None = None) -> Isa:

@@ -46,8 +46,11 @@ def is_on_windows_drive(path: Path) -> bool:
 
 def process_bytes() -> int:
     try:  # several times faster than psutil, and a pass asks before each matmul
-        with open("/proc/self/statm", "rb", buffering=0) as sizes:
-            return int(sizes.read(128).split()[1]) * mmap.PAGESIZE
+        sizes = os.open("/proc/self/statm", os.O_RDONLY)
+        try:
+            return int(os.read(sizes, 128).split()[1]) * mmap.PAGESIZE
+        finally:
+            os.close(sizes)
     except OSError:
         return psutil.Process().memory_info().rss
 

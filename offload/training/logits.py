@@ -70,7 +70,9 @@ class _Operands:
         for states, wanted in zip(hidden.chunk(tiles), target.chunk(tiles), strict=True):
             step = slice_rows(len(wanted))
             slices = [slice(start, start + step) for start in range(0, len(self.weight), step)]
-            losses.append(token_losses(self.compute, slices, is_trained, states, wanted))
+            losses.append(
+                token_losses(self.compute, slices, is_trained, states, wanted, not self.steps)
+            )
         return torch.cat(losses)
 
     @contextmanager

@@ -22,13 +22,15 @@ def token_losses(
     is_trained: bool,
     hidden: torch.Tensor,
     target: torch.Tensor,
+    is_linear: bool = False,
 ) -> torch.Tensor:
-    """Returns the loss of each row of `hidden`, in float32. The `slices` cover the vocabulary."""
+    """Returns the loss of each row of `hidden`, in float32. The `slices` cover the vocabulary. A
+    head that `is_linear` needs no logits in backward, so their gradient overwrites them."""
     if not is_trained and hidden.requires_grad and torch.is_grad_enabled():
         return _FrozenLosses.apply(hidden, target, head, slices)
 
     def score(hidden: torch.Tensor, rows: slice, known: list[Any]) -> Any:
-        return _Scores.apply(head(hidden, rows), target - rows.start, known)
+        return _Scores.apply(head(hidden, rows), target - rows.start, known, is_linear)
 
     # A trained head's gradient needs the whole softmax, so backward computes each slice again.
     options: Any = {"use_reentrant": False, "preserve_rng_state": False}
@@ -105,14 +107,16 @@ class _Scores(torch.autograd.Function):
     """Gives a vocabulary slice's log-sum-exp, and the target's logit if it lies in the slice."""
 
     @staticmethod
-    def forward(ctx: Any, logits: torch.Tensor, target: torch.Tensor, known: list[Any]) -> Any:
+    def forward(
+        ctx: Any, logits: torch.Tensor, target: torch.Tensor, known: list[Any], overwrites: bool
+    ) -> Any:
         """`known` keeps the log-sum-exp for when the slice is recomputed."""
         ctx.is_inside = (target >= 0) & (target < logits.shape[1])
         ctx.columns = target.clamp(0, logits.shape[1] - 1)[:, None]
         chosen = logits.gather(1, ctx.columns)[:, 0].float() * ctx.is_inside
         if not known:
             known.append(torch.cat([_log_sum_exp(each) for each in logits.split(_band(logits))]))
-        ctx.totals = known[0]
+        ctx.totals, ctx.overwrites = known[0], overwrites
         ctx.save_for_backward(logits)
         return known[0][:, 0].clone(), chosen
 
@@ -120,13 +124,14 @@ class _Scores(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, of_total: torch.Tensor, of_chosen: torch.Tensor) -> Any:
         (logits,) = ctx.saved_tensors
-        gradient, of_chosen = torch.empty_like(logits), of_chosen * ctx.is_inside
+        gradient = logits.detach() if ctx.overwrites else torch.empty_like(logits)
+        of_chosen = of_chosen * ctx.is_inside
         wholes = logits, gradient, ctx.totals, ctx.columns, of_total[:, None], of_chosen[:, None]
         bands = (each.split(_band(logits)) for each in wholes)
         for own, out, totals, columns, factors, added in zip(*bands, strict=True):
             wide = own.to(torch.float32, copy=True).sub_(totals).exp_()
             out.copy_(wide.mul_(factors).scatter_add_(1, columns, added))
-        return gradient, None, None
+        return gradient, None, None, None
 
 
 def _band(logits: torch.Tensor) -> int:

@@ -24,7 +24,7 @@ def test_losses_and_gradients_are_torchs(is_trained, cap):
         logits = functional.linear(states, weight[rows])
         return (logits / cap).tanh() * cap if cap else logits
 
-    ours = token_losses(head, SLICES, is_trained, hidden, target)
+    ours = token_losses(head, SLICES, is_trained, hidden, target, is_linear=not cap)
     theirs = functional.cross_entropy(head(hidden, slice(None)), target, reduction="none")
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(e, hidden, factors) for e in (ours, theirs)))
