@@ -11,7 +11,7 @@ import torch
 
 from offload.activations.budget import heap_slack
 from offload.base.errors import BudgetError
-from offload.base.sizes import format_size
+from offload.base.sizes import MB, format_size
 from offload.hybrid.planning.update_split import UpdateClocks, UpdateWork, assumed_cpu_rate
 from offload.integrations.blocks import find_blocks
 from offload.loading.inspection import Inspection
@@ -36,6 +36,7 @@ from offload.training.steps.holding import Holding, Lockstep
 
 _FAR_SLOWDOWN = 4  # of an update whose moments lie on CXL memory (Liaw and Chen, 2025)
 _DRIVE_COST = 0.5  # what a second of the drive costs, in wear and CPU, even if nothing waits for it
+_COMPILED_BYTES = 70 * MB  # measured: torch's code for 16-bit matmuls, once lengths have varied
 _HOLDING_SHARE = 0.875  # of the room; a run measures its process, and may find a little less
 _USES = ("master weights", "saved activations", "gradients", "moments", "frozen weights")
 
@@ -275,6 +276,8 @@ def plan_training(
         if (vram_room := use.budget.limit - least) < 0:
             raise use.budget.refusal(least, purpose, hint)
     buffers = max(map(needs.ring_bytes, passes)) + in_ram.demand.least + in_ram.experts.least
+    if batch.itemsize < 4 and not is_on_gpu:
+        buffers += _COMPILED_BYTES
     least = in_ram.overhead + buffers + (0 if is_on_gpu else working)
     if (room := budget.usable - least) < 0:
         raise budget.refusal(least, purpose, hint)

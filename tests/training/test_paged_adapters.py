@@ -2,12 +2,14 @@
 
 import copy
 import ctypes
+import json
 import random
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file
+from support.commands import invoke
 from support.mixtures import write_mixture
 from support.training import (
     FLOAT32,
@@ -29,6 +31,7 @@ from offload.memory.paging.paged_array import PagedArray, lease_together
 from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.row_tables import Factor, reading_rows, rows_and_gradients
 from offload.training import paged_adapters
+from offload.training.needs import TrainingNeeds
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -197,3 +200,23 @@ def test_a_deep_copy_has_factors_of_its_own(mixture):
         for each in factors_of(copied).values():
             each.add_(1)
     torch.testing.assert_close(values_of(model), before, atol=0, rtol=0)
+
+
+def test_the_plan_pages_what_a_run_does_without_making_it(mixture, monkeypatch):
+    monkeypatch.setattr(PagedArray, "__init__", None)
+    outcome = invoke("plan", mixture, "--train", "--method", "lora", "--json")
+    assert outcome.status == 0, outcome.err
+    plan = json.loads(outcome.out)
+    masters = sum(nbytes for _, nbytes, use in plan["tiers"] if use == "master weights")
+    assert masters >= 4 * plan["trained_parameters"] > 0
+
+
+def test_frozen_weights_keep_room_to_read_ahead(mixture, monkeypatch):
+    """The state is served before the weights, and would leave the experts no slot."""
+    pages = TrainingNeeds.pages
+    monkeypatch.setattr(TrainingNeeds, "pages", lambda *args: [*pages(*args)[:-1], 10**9])
+    model = adapted(mixture, ram="150MB")
+    model(**batch(0)).loss.backward()
+    parts = runtime_of(model).parts
+    assert parts.mixture.ram.slot_count >= model.config.num_experts // 2
+    assert parts.paging.pager.taken[0] > parts.governor.allowance // 2

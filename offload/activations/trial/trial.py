@@ -17,7 +17,6 @@ from torch.utils._pytree import tree_map_only
 from offload.activations.trial.allocations import META, AllocationLog, TooManyOperatorsError
 from offload.activations.trial.meta_copy import make_meta_copy, pass_through
 from offload.base.errors import one_line
-from offload.devices.registry import device_types
 from offload.integrations.blocks import find_blocks
 from offload.integrations.keywords import CACHE_NAMES
 from offload.integrations.patching import Forward, with_forwards
@@ -93,8 +92,6 @@ class Trial:
         """Returns a block's peak in training, without the insides of the `left_out` classes."""
         tokens = _rounded(tokens, _SHORTEST_PROMPT)
         is_native = self._is_native_on_gpu if is_on_gpu else self._is_native_on_cpu
-        if self._native_forwards and any(map(torch.is_autocast_enabled, ("cpu", *device_types()))):
-            is_native = False  # The model's own code runs then.
         return self._result(_Pass(tokens, 0, False, has_backward, left_out, is_native)).peak
 
     def state_bytes(self, tokens: int) -> int:
