@@ -121,7 +121,7 @@ def _run_gate(
         given = products.detach().requires_grad_(is_backward)
         found = work.activate(given.to(work.routing.x.dtype, copy=True)).float()
     if is_backward:
-        products.copy_(*torch.autograd.grad(found, given, activated))
+        products.copy_(torch.autograd.grad(found, given, activated)[0])
     else:
         activated.copy_(found)
 

@@ -224,7 +224,7 @@ class _Call(LayerCall, Ordered):
         up, down = (_stack_lora(each[0], takes_rows) if each else None for each in adapters[:2])
         gate = partial(activate, module, self._calling)
         experts = FrozenExperts(self._matmul, self.layer, up, down, gate)
-        return experts if x.is_cpu else partial(run_on_gpu, experts)
+        return experts.run if x.is_cpu else partial(run_on_gpu, experts)
 
     def _in_pages(
         self, module: Any, tensors: list[Any], x: torch.Tensor, takes_rows: bool
@@ -236,7 +236,7 @@ class _Call(LayerCall, Ordered):
         up, down = (PagedStack.of(stack, bias, takes_rows) for stack, bias in pairs)
         if up is None or down is None:
             return None
-        return TrainedExperts(self._matmul, up, down, partial(activate, module, self._calling))
+        return TrainedExperts(self._matmul, up, down, partial(activate, module, self._calling)).run
 
     def _steps(self, module: Any, x: torch.Tensor) -> Steps:
         """Returns the module's activation and norm, which run where its small weights are, and the

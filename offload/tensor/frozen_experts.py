@@ -31,9 +31,7 @@ class FrozenExperts(NamedTuple):
     down: StackLora | None
     activate: Callable[[torch.Tensor], torch.Tensor]  # the model's own, for a gate without a kernel
 
-    def __call__(
-        self, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
-    ) -> torch.Tensor:
+    def run(self, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """Returns each token's weighted sum over its `chosen` experts."""
         parameters = [each.parameter for each in self.factors]
         if torch.is_grad_enabled() and any(e.requires_grad for e in (x, weights, *parameters)):

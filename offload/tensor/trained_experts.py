@@ -103,7 +103,7 @@ class TrainedExperts(NamedTuple):
     down: PagedStack
     activate: Callable[[Tensor], Tensor]
 
-    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    def run(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """Returns each token's weighted sum over its `chosen` experts."""
         up, down = self.up, self.down
         choices = Choices.of(chosen, len(up.parameter))
