@@ -15,11 +15,12 @@ from offload.cli.progress import Progress, describe_metrics
 from offload.cli.training_data import TrainingData
 from offload.cli.training_flags import RunFlags
 from offload.training.checkpoint.checkpoints import Checkpoints
-from offload.training.loop import Diverged, Loop, Stopped
+from offload.training.loop import Diverged, Loop
 from offload.training.output import Output, Unwritten
 from offload.training.plan import TrainingPlan
 from offload.training.result import Result
 from offload.training.steps.dpo_reference import Group, Reference
+from offload.training.steps.stopping import Stopped
 from offload.training.watch import DriveWatch
 
 _SAVE_SECONDS = 300  # the most work on the reference that a kill loses

@@ -16,11 +16,11 @@ import torch
 from offload.base.errors import OffloadError, UsageError
 from offload.base.folders import replacing
 from offload.training.data.corpus import Corpus, in_order
-from offload.training.loop import Stopped
 from offload.training.ranks import Ranks
 from offload.training.steps.batches import MicroBatch
 from offload.training.steps.dpo import log_probabilities
 from offload.training.steps.schedule import Schedule
+from offload.training.steps.stopping import Stopped
 
 FILENAME = "reference.npz"
 _VERSION = 1
