@@ -116,8 +116,9 @@ class _Rollouts:
         """Returns the logits that follow each prompt, in float32."""
         budget, requests = self._budget, self._requests
         self._list_caches()
-        budget.hold_only(0, "The KV cache")
         nbytes = with_heap_holes(budget.footprint.outputs(Call(len(requests), 1), 1, itemsize=4))
+        if nbytes > budget.ledger.room_for(self):  # The last pass's claim is in the way.
+            budget.hold_only(0, "The KV cache")
         budget.ledger.claim(self, nbytes, "Sampling the rollouts")
         firsts = {tuple(each.ids): each for each in reversed(requests)}
         logits: dict[Request, torch.Tensor] = {}

@@ -7,7 +7,7 @@ weights, and otherwise in pages.
 import math
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -105,7 +105,7 @@ class _Rows:
         direct = weight.direct_matmul()
         self._looks_up = bool(direct and direct.look_up)
         self._is_whole = not (self._looks_up or is_sliceable(weight))
-        whole = self._table.offloaded_storage.bytes_to_read(weight.view_of)
+        whole = cast(OffloadedTensor, self._table).offloaded_storage.bytes_to_read(weight.view_of)
         self.held_bytes = whole if self._is_whole else 0
 
     def counts(self, rows: int) -> Iterator[int]:

@@ -20,8 +20,8 @@ from offload.integrations.private import require
 UTILITIES = "trl.trainer.utils"
 _LOSS = "_ChunkedLogProbFunction"
 _REQUIRED_FROM = Version("1.20")  # Earlier versions may do without what offload patches.
-_TAKEN = ("hidden", "weight", "bias", "targets")
-_TAKEN += ("logit_scale", "final_logit_softcapping", "temperature", "outputs")
+_OPERANDS = ("hidden", "weight", "bias", "targets")
+_TAKEN = (*_OPERANDS, "logit_scale", "final_logit_softcapping", "temperature", "outputs")
 _LEFT_TO_TRL = ("support_ids", "score_ids")
 
 
@@ -74,7 +74,7 @@ def _apply(scorer: Scorer, signature: inspect.Signature, apply: Forward, *args: 
     call = signature.bind(*args)
     call.apply_defaults()
     given = call.arguments
-    if _is_known(given) and (scores := scorer.score(HeadCall(*map(given.get, _TAKEN)))):
+    if _is_known(given) and (scores := scorer.score(HeadCall(*(given[e] for e in _TAKEN)))):
         return *scores, None
     if rows := scorer.rows_for_trl(args[1], args[0]):
         if "chunk_size" not in given:

@@ -15,7 +15,7 @@ import transformers
 import trl
 from support.hybrids import write_hybrid
 from support.tiny import token_ids, write_tokenizer
-from support.training import FLOAT32, assert_same_weights, batch, hide_accelerator, plain
+from support.training import FLOAT32, assert_same_weights, batch, hide_accelerator, plain, with_lora
 
 import offload
 from offload.decoding import rollouts
@@ -156,6 +156,12 @@ def test_other_uses_of_the_reference(settings, llama, run):
     assert_same_run(*(run("DPO", each, **settings) for each in models))
 
 
+@slow
+def test_an_adapter_that_is_trained_further_is_its_own_reference(llama, run):
+    models = offload.load(llama, **FLOAT32), plain(llama)
+    assert_same_run(*(run("DPO", with_lora(each, init_lora_weights=False)) for each in models))
+
+
 def test_a_reference_that_the_user_loads(llama, run):
     model, reference = (offload.load(llama, train=each, **FLOAT32) for each in (True, False))
     ours = run("DPO", model, ref_model=reference)
@@ -196,10 +202,13 @@ def test_a_reference_that_would_differ_is_refused(llama, run):
         run("DPO", offload.load(llama, train=True), model_init_kwargs={"revision": "old"})
 
 
-@pytest.mark.parametrize("has_lora", [False, pytest.param(True, marks=slow)])
-def test_rollouts_are_packed_in_mixed_precision_too(has_lora, llama, run):
+@pytest.mark.parametrize(
+    ("name", "has_lora"), [("llama", False), pytest.param("hybrid", True, marks=slow)]
+)
+def test_rollouts_are_packed_in_mixed_precision_too(name, has_lora, run, request):
+    model = offload.load(request.getfixturevalue(name), train=not has_lora)
     with mock.patch.object(Stepper, "run", autospec=True, side_effect=Stepper.run) as passes:
-        run("GRPO", offload.load(llama, train=not has_lora), has_lora, max_steps=1, bf16=True)
+        run("GRPO", model, has_lora, max_steps=1, bf16=True)
     prompts, *steps = [len(each.args[1]) for each in passes.call_args_list]
     assert prompts == 2
     assert steps == sorted(steps, reverse=True)
