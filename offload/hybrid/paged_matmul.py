@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ def multiply(x: torch.Tensor, rows: Rows, transposed: bool) -> torch.Tensor:
     # Partial sums are not rounded to 16 bits.
     is_wide = transposed and len(rows.indices) > 1 and x.itemsize < 4
     out = flat.new_empty((len(flat), width), dtype=torch.float32 if is_wide else x.dtype)
-    with array.pager.working(), torch.autocast(x.device.type, enabled=False):
+    with array.pager.working(), _without_autocast(x):
         array.apply_factor()
         array.announce(rows.indices, (is_in_backward(), transposed))
         for index, in_page, among in rows.parts():
@@ -53,6 +54,8 @@ def multiply(x: torch.Tensor, rows: Rows, transposed: bool) -> torch.Tensor:
                     add_matmul(out, flat[:, among], weight, is_first=among.start == 0)
                 elif widening.is_emulated(x.dtype, x.device):
                     widening.add_matmul(out[:, among], flat, weight.t(), is_first=True)
+                elif x.is_cpu and len(weight) < width:  # oneDNN takes only a contiguous result.
+                    out[:, among] = torch.mm(flat, weight.t())
                 else:
                     torch.mm(flat, weight.t(), out=out[:, among])
     return out.to(x.dtype).view(*x.shape[:-1], width)
@@ -61,7 +64,7 @@ def multiply(x: torch.Tensor, rows: Rows, transposed: bool) -> torch.Tensor:
 def add_outer(gradient: Rows, left: torch.Tensor, right: torch.Tensor) -> None:
     """Adds left.T @ right to the gradient."""
     array = gradient.array
-    with torch.autocast(left.device.type, enabled=False):
+    with _without_autocast(left):
         for index, in_page, among in gradient.parts():
             is_whole = in_page.stop - in_page.start == len(array.rows_of(index))
             is_first = is_whole and array.is_blank(index)
@@ -126,6 +129,11 @@ class _Wanted(NamedTuple):
     def on(self, device: torch.device) -> Sequence[torch.Tensor]:
         """Returns the places of the indices that name the page's rows, and those rows."""
         return self.table_on(device)[:, self.columns].unbind()
+
+
+def _without_autocast(x: torch.Tensor) -> AbstractContextManager[object]:
+    kind = x.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
 def _by_page(rows: Rows, indices: torch.Tensor) -> Iterator[tuple[int, _Wanted]]:
