@@ -62,7 +62,7 @@ Matmul::Matmul(const Kernels& kernels, int threads, const Operands& op)
 
   if (op.bias || op.transposed) bias_.resize(op.outputs);
   if (op.bias) kernels.formats[int(op.x_format)].widen(op.bias, bias_.data(), op.outputs);
-  if (op.transposed)
+  if (op.transposed && !(tiled_ && op.inputs))
     for (Index t = 0; t < op.tokens; ++t)
       std::copy(bias_.begin(), bias_.end(), reinterpret_cast<float*>(op.out) + t * op.outputs);
 }
@@ -191,7 +191,7 @@ void Matmul::run(Index task) const {
     const Part& part = parts_[task / token_groups_ * parts_per_task_ + i];
     const Index first_token = task % token_groups_ * task_tokens_;
     if (tiled_ && op_.transposed)
-      add_transposed(kernels_, op_, {part.weights, part.first_input, part.inputs},
+      add_transposed(kernels_, op_, {part.weights, part.first_input, part.inputs}, bias_.data(),
                      part.first_output, first_token,
                      std::min(task_tokens_, op_.tokens - first_token));
     else if (tiled_) multiply_tiles(part, first_token);

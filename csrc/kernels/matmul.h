@@ -26,7 +26,8 @@ struct Operands {
 };
 
 // out = x . weight + bias, for a weight that arrives in blocks. The activations are prepared once;
-// `out` is complete when every stored row has been passed to `multiply`.
+// `out` is complete when every stored row has been passed to `multiply`, in order. A transposed
+// weight's tiles prepare them as they go, so `x` and `x_rows` must last until then.
 class Matmul {
 public:
   Matmul(const Kernels& kernels, int threads, const Operands& operands);

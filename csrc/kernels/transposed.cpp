@@ -9,7 +9,7 @@
 namespace offload {
 namespace {
 
-constexpr Index kRowsAhead = 16, kTokensAhead = 8;
+constexpr Index kRowsAhead = 16, kTokensAhead = 24, kResultsAhead = 4;
 
 // It is not initialised, so only the part that a thread uses costs memory.
 struct alignas(64) TransposedScratch {
@@ -43,7 +43,7 @@ public:
         outputs_(std::min(kChunk, op.outputs - first_output)), first_token_(first_token),
         tokens_(tokens), width_(2 * kernels.lanes), scratch_(scratch) {}
 
-  void run(const Block& block) const {
+  void run(const Block& block, const float* bias) const {
     const Index stride = weight_.bytes(op_.outputs);
     std::fill_n(scratch_.sums, round_up(outputs_, width_) * tokens_, 0.f);
     for (Index row = 0; row < block.rows; row += kTransposedRows) {
@@ -52,7 +52,7 @@ public:
       prepare_tokens(block.first_row + row, rows);
       multiply(ceil_div(rows, loops_.rows_in_word));
     }
-    add_to_out();
+    write(block.first_row == 0, bias);
   }
 
 private:
@@ -109,13 +109,16 @@ private:
     }
   }
 
-  void add_to_out() const {
-    for (Index t = 0; t < tokens_; ++t) {
-      float* out =
-          reinterpret_cast<float*>(op_.out) + (first_token_ + t) * op_.outputs + first_output_;
+  void write(bool is_first, const float* bias) const {
+    float* out = reinterpret_cast<float*>(op_.out) + first_token_ * op_.outputs + first_output_;
+    for (Index t = 0; t < tokens_; ++t, out += op_.outputs) {
+      if (t + kResultsAhead < tokens_)
+        prefetch(reinterpret_cast<char*>(out + kResultsAhead * op_.outputs), 4 * outputs_);
+      const float* before = is_first ? bias + first_output_ : out;
       for (Index column = 0; column < outputs_; column += width_) {
         const float* sums = scratch_.sums + column * tokens_ + t * width_;
-        for (Index i = 0; i < std::min(width_, outputs_ - column); ++i) out[column + i] += sums[i];
+        const Index count = std::min(width_, outputs_ - column);
+        for (Index i = 0; i < count; ++i) out[column + i] = before[column + i] + sums[i];
       }
     }
   }
@@ -131,9 +134,9 @@ private:
 } // namespace
 
 void add_transposed(const Kernels& kernels, const Operands& op, const Block& block,
-                    Index first_output, Index first_token, Index tokens) {
+                    const float* bias, Index first_output, Index first_token, Index tokens) {
   thread_local const std::unique_ptr<TransposedScratch> scratch(new TransposedScratch);
-  TransposedTask(kernels, op, first_output, first_token, tokens, *scratch).run(block);
+  TransposedTask(kernels, op, first_output, first_token, tokens, *scratch).run(block, bias);
 }
 
 } // namespace offload

@@ -137,9 +137,13 @@ void Wave::add_up(const float* values, bool is_output) const {
         adders.emplace_back(kernels_, shape_.bias_format, bias, column, end);
       for (Index row = 0; row < job->rows(); ++row) {
         const float weight = is_output ? routing_.weights[job->pairs[row]] : 1.f;
-        for (const Adder& adder : adders)
+        const double* next =
+            routing_.sums + job->tokens[std::min(row + 1, job->rows() - 1)] * hidden;
+        for (const Adder& adder : adders) {
+          adder.prefetch(next);
           adder.add(values + (job->first_row + row) * hidden, weight,
                     routing_.sums + job->tokens[row] * hidden);
+        }
       }
     }
   });

@@ -39,6 +39,11 @@ class Adder {
 public:
   Adder(const Kernels& kernels, Format bias_format, const char* bias, Index first, Index end);
 
+  void prefetch(const double* sums) const {
+    for (Index i = 0; i < count_; i += kCacheLine / sizeof(double))
+      __builtin_prefetch(sums + first_ + i, 1, 2);
+  }
+
   void add(const float* products, float weight, double* sums) const {
     for (Index i = 0; i < count_; ++i)
       sums[first_ + i] += weight * (products[first_ + i] + bias_[i]);
