@@ -2,10 +2,10 @@
 
     python -m benchmarks.formats.gguf_export LLAMA_CPP --library DIR [--only NAME ...]
 
-Each of the converter's tiny samples gets a random LoRA on all of its matrices. The merged file must
-score in llama.cpp as the adapter does in offload. Each kind of matrix is then given to llama.cpp
-alone, to find those that it ignores, which offload must refuse. The rest, as one adapter, must
-score as their merge does, and as that adapter's file does in offload.
+Each of the converter's tiny samples gets a random LoRA on all of its matrices. In offload, the
+merged file must score as PEFT's modules do. Each kind of matrix is then given to llama.cpp alone,
+to find those that it ignores, which offload must refuse. The rest, as one adapter, must score in
+each engine as their merge does. Where the two engines agree on the base, they must on these too.
 """
 
 import argparse
@@ -62,10 +62,14 @@ class Trial:
         self._inspection, self._stored, self._placement = open_lora(self._base, self._lora)
 
     def run(self) -> Verdict:
-        # llama.cpp computes a few architectures otherwise than transformers does.
-        allowed = max(TOLERANCE, 3 * self._error(self._plain))
-        merged = self._error(self._theirs(self._merged(self._stored.targets)), adapter=self._lora)
-        faults = [f"the merged file is off by {merged:.1g}"] if merged > allowed else []
+        merged = self._merged(self._stored.targets)
+        ours = self._ours(merged)
+        errors = {"merged": relative_error(ours, self._ours(self._base, adapter=self._lora))}
+        between = relative_error(self._theirs(merged), ours)
+        # llama.cpp computes some samples otherwise than transformers does, or with less precision.
+        if (of_base := relative_error(self._plain, self._ours(self._base))) < TOLERANCE / 10:
+            errors["merged in llama.cpp"] = between
+        faults = []
         taken, refused, needless = list[Target](), [], []
         for roles, targets in self._targets_by_roles().items():
             has_effect = not torch.equal(self._adapted(targets), self._plain)
@@ -76,12 +80,15 @@ class Trial:
                 faults += [] if has_effect or is_idle else [f"{architecture} ignores {kind}"]
             else:
                 (needless if has_effect else refused).append(kind)
-        adapted = self._adapted(taken)
-        error = relative_error(adapted, self._theirs(self._merged(taken)))
-        faults += [f"the adapter is off by {error:.1g}"] if error > TOLERANCE else []
-        ours = self._error(adapted, adapter=self._folder / "adapter.gguf")
-        faults += [f"offload runs that adapter off by {ours:.1g}"] if ours > allowed else []
-        summary = f"merged within {merged:.1g}, adapter within {error:.1g}"
+        adapted, merged = self._adapted(taken), self._merged(taken)
+        errors["adapter in llama.cpp"] = relative_error(adapted, self._theirs(merged))
+        ours = self._ours(self._base, adapter=self._folder / "adapter.gguf")
+        errors["adapter"] = relative_error(ours, self._ours(merged))
+        # Over quantized weights both engines round the activations, and over merged ones neither.
+        allowed = 20 * TOLERANCE if self._inspection.quant_types else TOLERANCE
+        faults += [f"{name} is off" for name, error in errors.items() if error > allowed]
+        summary = ", ".join(f"{name} {error:.1g}" for name, error in errors.items())
+        summary += f"; the engines differ by {of_base:.1g} on the base"
         summary += f"; ignored and refused: {', '.join(refused)}" if refused else ""
         summary += f"; refused, with some effect: {', '.join(needless)}" if needless else ""
         return Verdict(faults, summary)
@@ -111,11 +118,11 @@ class Trial:
         return self._library.logits(path, PROMPT[0].tolist(), lora)
 
     @torch.no_grad()
-    def _error(self, theirs: torch.Tensor, **options: Any) -> float:
-        model = offload.load(self._base, dtype=torch.float32, gpu=0, **options)
-        ours = model(PROMPT).logits[0, :, : theirs.shape[1]]
+    def _ours(self, path: Path, **options: Any) -> torch.Tensor:
+        model = offload.load(path, dtype=torch.float32, gpu=0, **options)
+        logits = model(PROMPT).logits[0, :, : self._plain.shape[1]]
         offload.close(model)
-        return relative_error(theirs, ours)
+        return logits
 
 
 def main() -> int:

@@ -1,9 +1,10 @@
 """Times decoding with LoRA adapters beside decoding without, for one request and for four.
 
-python -m benchmarks.serving.adapters MODEL [--rank 16] [--stored float32] [--ram SIZE]
+python -m benchmarks.serving.adapters MODEL [--rank 16] [--stored float32] [--ram SIZE] [--peft]
 
 The adapters have random factors. One kind is on every matrix that `offload finetune` adapts, the
 experts included, and the other leaves the experts out. The answers are made up, as in `packs`.
+With --peft they run in PEFT's own modules, as `offload.load(adapter=)` gives them.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import operator
 import random
 import statistics
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from benchmarks.serving.packs import decode, made_up
 from offload import api
 from offload.config import Options
 from offload.decoding.batching.batcher import Batcher
+from offload.decoding.batching.reuse import ReuseSettings
 from offload.loading.adapter_files import WEIGHTS, AdapterFiles
 from offload.loading.inspection import Inspection, inspect_model
 from offload.loading.planning import plan_load
@@ -32,6 +35,7 @@ from offload.training.lora_loading import load_loras
 from offload.training.lora_reading import StoredLora, find_lora
 from offload.training.methods import Method, apply_method
 
+AS_LOADED = {"autocast_adapter_dtype": False}  # as offload.load does
 # Each case has the adapter of each of its requests.
 WITHOUT = {"one": (None,), "four": (None,) * 4}
 WITH = {
@@ -76,6 +80,27 @@ def time_cases(
     return {case: own[1:] for case, own in rates.items()}
 
 
+def time_peft(model: Any, batcher: Batcher, folders: dict[str, Path], options: Any) -> None:
+    """PEFT has one active adapter at a time, so the cases switch it and then record a new step."""
+    adapted = peft.PeftModel.from_pretrained(model, folders["all"], "all", **AS_LOADED)
+    adapted.load_adapter(folders["dense"], "dense", **AS_LOADED)
+    rng, rates = random.Random(0), {case: list[float]() for case in ("base", "dense", "all")}
+    for _ in range(options.repeats):
+        for case, own in rates.items():
+            adapted.set_adapter("all" if case == "base" else case, inference_mode=True)
+            with adapted.disable_adapter() if case == "base" else nullcontext():
+                decode(model, batcher, made_up(rng, 4)[:1])
+                run = decode(model, batcher, made_up(rng, options.tokens)[:1])
+            own.append(run.tokens_per_second)
+            if (fusion := offload.stats(model).fusion) and fusion.unfused:
+                print(f"{case}: {fusion}")
+    for case, own in rates.items():
+        print(f"one, {case}: {', '.join(f'{each:.1f}' for each in own)} tokens/s")
+    for case in ("dense", "all"):
+        ratios = map(operator.truediv, rates[case], rates["base"])
+        target(f"one, {case} / base, under PEFT", statistics.median(ratios), 0.9)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
@@ -85,22 +110,29 @@ def main() -> None:
     parser.add_argument("--ram")
     parser.add_argument("--tokens", type=int, default=48, help="in each answer")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--peft", action="store_true", help="in PEFT's own modules")
     options = parser.parse_args()
     given = {"gpu": 0, "ram": options.ram, "draft": "none", "dtype": options.dtype}
     inspection = inspect_model(options.model, Options.from_keywords(given))
     plan = plan_load(inspection)
     model = api.start(plan)
 
+    def new_batcher() -> Batcher:
+        return Batcher(model, plan.pass_seconds(), inspection.context, 4, ReuseSettings(0))
+
     def timed(cases: dict[str, tuple[str | None, ...]]) -> dict[str, list[float]]:
-        batcher = Batcher(model, plan.pass_seconds(), inspection.context, 4, prefix_bytes=0)
-        return time_cases(model, batcher, cases, options.tokens, options.repeats)
+        return time_cases(model, new_batcher(), cases, options.tokens, options.repeats)
 
     print(f"The activations are {model.dtype}.")
-    without = timed(WITHOUT)
+    without = {} if options.peft else timed(WITHOUT)
     with tempfile.TemporaryDirectory() as folder:
         form = options.rank, getattr(torch, options.stored)
         whole = write_adapter(inspection, Path(folder, "all"), *form, has_experts=True)
         dense = write_adapter(inspection, Path(folder, "dense"), *form, has_experts=False)
+        if options.peft:
+            folders = {name: Path(folder, name) for name in ("all", "dense")}
+            time_peft(model, new_batcher(), folders, options)
+            return
         # Each name gets its own copy of the factors.
         load_loras(model, {"all": whole, "other": whole, "dense": dense})
     rates = timed(WITH)

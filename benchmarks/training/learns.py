@@ -51,7 +51,8 @@ def train(options: Any, chats: Chats, folder: Path) -> Path:
     data, adapter = folder / "train.jsonl", folder / "adapter"
     data.write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
     flags = ["--data", data, "--output", adapter, "--method", "lora", "--lora-rank", options.rank]
-    flags += ["--batch-size", 8, "--lr", options.lr, "--ram", options.ram, "--gpu", 0]
+    flags += ["--lora-targets", options.targets, "--dtype", options.dtype]
+    flags += ["--batch-size", 4, "--lr", options.lr, "--ram", options.ram, "--gpu", 0]
     peak = run_offload("finetune", options.model, *flags)["peak_rss_bytes"]
     size = options.model.stat().st_size
     print(f"Training peaked at {format_size(peak)}. The file has {format_size(size)}.")
@@ -90,8 +91,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", type=Path)
     parser.add_argument("--llama-server", required=True, metavar="PATH")
-    parser.add_argument("--ram", default="800MB")
+    parser.add_argument("--ram", default="820MB")
     parser.add_argument("--rank", type=int, default=8)
+    parser.add_argument("--targets", default="attention", help="as --lora-targets")
+    parser.add_argument("--dtype", default="float32", help="of the activations in training")
     parser.add_argument("--lr", type=float, default=5e-4)
     parser.add_argument("--types", nargs="+", default=(), help="further types to merge into")
     options, chats = parser.parse_args(), make_chats()

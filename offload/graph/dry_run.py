@@ -20,7 +20,7 @@ from offload.integrations.patching import Forward, with_forwards
 from offload.layers.adapters import AdaptedLinear, add_lora
 from offload.layers.expert_forward import call_of
 from offload.layers.indexer import UnknownIndexerError
-from offload.layers.peft_layers import is_adapting, is_stack_wrapper
+from offload.layers.peft_layers import adapted_linear, is_adapting, is_stack_wrapper
 from offload.tensor.offloaded import MATMULS, OffloadedTensor
 
 _NOISE_SCALE = 0.5
@@ -60,9 +60,11 @@ class DryRun(TorchFunctionMode, ABC):
         wrappers = [each for each in self._modules if is_stack_wrapper(each) and is_adapting(each)]
         calls += [(each, call_of(each.get_base_layer())) for each in wrappers]
         experts = {each: partial(self._experts, each, call) for each, call in calls if call}
+        linears = ((each, adapted_linear(each)) for each in self._modules)
+        adapted = {each: partial(_run_adapted, each, own) for each, own in linears if own}
         before = [dict(state) for state in states]
         try:
-            with with_forwards(experts), self:
+            with with_forwards(experts | adapted), self:
                 result = forward(*args.values(), **kwargs)
         finally:
             changed = [pair for pair in zip(states, before, strict=True) if not is_same(*pair)]
@@ -125,6 +127,11 @@ class DryRun(TorchFunctionMode, ABC):
         elif func is embedding and kwargs.get("max_norm") is None:
             return self.look_up(*args)
         return func(*args, **kwargs or {})
+
+
+def _run_adapted(module: Any, adapted: AdaptedLinear, x: torch.Tensor) -> torch.Tensor:
+    """Takes the place of the forward of PEFT's linear module."""
+    return add_lora(x, module.base_layer(x), module, adapted)
 
 
 class MadeUpRun(DryRun):

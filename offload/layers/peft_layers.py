@@ -1,7 +1,8 @@
 """PEFT's own LoRA modules, as fused decoding takes them.
 
-A recording follows the code of those on linear modules. Those on stacks of experts become part of
-the experts' step. Either way it points into PEFT's parameters, so training them never outdates it.
+One frozen adapter on a linear module becomes one step, and otherwise a recording follows PEFT's own
+code. Those on stacks of experts become part of the experts' step. Either way a recording points
+into PEFT's parameters, so training them never outdates it.
 """
 
 import sys
@@ -15,7 +16,7 @@ from offload.integrations.lora_linear import add_lora_in_matmul
 from offload.integrations.patching import around_forward, replaced_forward
 from offload.integrations.peft_patches import is_stored_by_output
 from offload.kernels.lora import Factors, Lora
-from offload.layers.adapters import AdaptedExperts, Adapter, Adapters
+from offload.layers.adapters import AdaptedExperts, AdaptedLinear, Adapter, Adapters
 from offload.layers.expert_forward import call_of
 from offload.tensor.offloaded import PLAIN
 
@@ -48,10 +49,10 @@ def settings_of(module: Any) -> tuple[Any, ...]:
 
 
 def transpose_frozen_factors(block: nn.Module) -> None:
-    """PEFT's lora_B has neighbouring elements for different experts, so one expert's would take a
-    cache line each. This stores it by columns, which changes neither its shape nor its values."""
-    for wrapper in filter(is_stack_wrapper, block.modules()):
-        for factor in (each.weight for each in wrapper.lora_B.values()):
+    """Stores each lora_B by columns, as the core reads it. That changes neither its shape nor its
+    values. In a stack's, each of one expert's elements would otherwise take a cache line."""
+    for module in filter(is_fusable, filter(is_from_peft, block.modules())):
+        for factor in (each.weight for each in module.lora_B.values()):
             is_frozen = type(factor) in PLAIN and factor.is_cpu and not factor.requires_grad
             if is_frozen and factor.stride(0) != 1:
                 with torch.inference_mode(False):
@@ -61,6 +62,22 @@ def transpose_frozen_factors(block: nn.Module) -> None:
 def is_adapting(outermost: nn.Module) -> bool:
     """Whether the wrappers around a layer's experts add anything to them."""
     return any(map(_active_names, _wrappers(outermost)))
+
+
+def adapted_linear(module: Any) -> AdaptedLinear | None:
+    """Returns what a module adds if it is PEFT's linear one and the core can read it in place."""
+    if (
+        not (is_from_peft(module) and _is_linear(module))
+        or len(names := _active_names(module)) != 1
+    ):
+        return None
+    dropout, down, up = (e[names[0]] for e in (module.lora_dropout, module.lora_A, module.lora_B))
+    is_dropping = dropout.training and type(dropout) is not nn.Identity
+    if is_dropping or up.bias is not None or not _are_readable(down.weight, up.weight):
+        return None
+    factors = Factors(down.weight.detach(), up.weight.detach().t(), float(module.scaling[names[0]]))
+    lora = Lora(down.in_features, up.out_features, (None, factors))
+    return AdaptedLinear(Adapters({None: Adapter(1)}), lora, is_head=False, is_fusable=True)
 
 
 def adapted_experts(outermost: Any) -> AdaptedExperts | None:
@@ -79,13 +96,18 @@ def adapted_experts(outermost: Any) -> AdaptedExperts | None:
 
 def _factors(wrapper: Any, name: str, takes_rows: bool) -> Factors | None:
     a, b = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight
-    if not all(type(each) in PLAIN and each.is_cpu for each in (a, b)):
-        return None
-    if a.dtype is not b.dtype or a.dtype not in _FLOATS or (a.stride(1), b.stride(0)) != (1, 1):
+    if not _are_readable(a, b):
         return None
     is_reversed = takes_rows == is_stored_by_output(wrapper)
     pair = a.detach(), b.detach()
     return Factors.of_stack(*pair, wrapper.r[name], float(wrapper.scaling[name]), is_reversed)
+
+
+def _are_readable(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether the core can take this lora_A and lora_B where they are."""
+    if not all(type(each) in PLAIN and each.is_cpu for each in (a, b)):
+        return False
+    return a.dtype is b.dtype and a.dtype in _FLOATS and (a.stride(1), b.stride(0)) == (1, 1)
 
 
 def _wrappers(module: Any) -> Iterator[Any]:

@@ -69,7 +69,8 @@ def _kind_that_needs_the_wrapper(config: Any) -> str | None:
 
 
 def load_adapter(model: Any, adapter: AdapterFiles) -> Any:
-    """Returns PEFT's wrapper. The model itself gets the adapter too, and its end tokens."""
+    """Returns PEFT's wrapper. The model itself gets the adapter too, and its end tokens. It is
+    not for training, so the factors take the model's dtype."""
     peft, source, folder = require_peft(), adapter.name, str(adapter.download())
     config = read_adapter_config(adapter)
     if config.task_type in _TASKS_WITH_A_HEAD and model.can_generate():
@@ -88,7 +89,7 @@ def load_adapter(model: Any, adapter: AdapterFiles) -> Any:
             warnings.filterwarnings("ignore", ".*`tie_word_embeddings=True`")
             warnings.filterwarnings("always", "Found missing adapter keys")
             adapted = peft.PeftModel.from_pretrained(
-                model, folder, config=config, torch_device="cpu"
+                model, folder, config=config, torch_device="cpu", autocast_adapter_dtype=False
             )
     placed = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
     # PEFT skips the tensors for which a model has no place. An adapter may also hold some of the

@@ -33,8 +33,8 @@ _NOT_BY_TOKEN = {_LATENT, "experts", "gate", "router", "indexer", "compressor", 
 
 def load_only_adapter(model: Any, inspection: Inspection) -> None:
     """Gives the model the adapter that has no name. A Python program gets PEFT's own modules, which
-    it can switch and train. A command takes offload's where they can run it, since those keep the
-    factors in the model's dtype. A GGUF always takes them."""
+    it can switch. A command takes offload's where they can run it, since those prefetch experts in
+    every pass. A GGUF always takes them."""
     files = inspection.adapter
     assert files
     if files.gguf:
