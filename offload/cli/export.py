@@ -140,7 +140,7 @@ def _open_base(base: str | None, options: Options) -> "Inspection":
     if not (named := files.base_name):
         raise UsageError(f"{files.name} does not say what it was trained on. Give --base.")
     try:
-        revision = options.revision or (files.base and files.base.revision)
+        revision = options.revision or (files.base.revision if files.base else None)
         return open_model(named, replace(options, revision=revision))
     except CheckpointError as error:
         raise CheckpointError(f"{error} If the adapter's base has moved, give --base.") from error

@@ -45,9 +45,13 @@ class BoundExperts:
         for place, step in self._steps:
             inputs = [*map(operand, step.ins)]
             call = call_of(step.module)
-            layer = None if step.needs_host else call.routed_layer(step.module, (*inputs[:3],))
+            layer = call.routed_layer(step.module, (*inputs[:3],))
             is_native = layer and runner.cpu.runs_whole(layer, inputs[0].dtype, len(inputs[0]))
-            if not is_native or (lookaheads := self._lookaheads(step, inputs)) is None:
+            if (
+                step.needs_host
+                or not is_native
+                or (lookaheads := self._lookaheads(step, inputs)) is None
+            ):
                 self._program.clear(place)
                 continue
             views = [view(each) for each in (*step.ins[:3], *step.outs)]

@@ -31,7 +31,8 @@ class DryRun(TorchFunctionMode, ABC):
 
     def __init__(self, block: torch.nn.Module, seed: int) -> None:
         super().__init__()
-        self._modules, self._generator = list(block.modules()), torch.Generator().manual_seed(seed)
+        self._modules: list[Any] = list(block.modules())
+        self._generator = torch.Generator().manual_seed(seed)
         # It is no method, so what keeps it makes no cycle that would hold the run's memory.
         self.noise = partial(_noise, self._generator)
 
@@ -64,7 +65,7 @@ class DryRun(TorchFunctionMode, ABC):
         adapted = {each: partial(_run_adapted, each, own) for each, own in linears if own}
         before = [dict(state) for state in states]
         try:
-            with with_forwards(experts | adapted), self:
+            with with_forwards({**experts, **adapted}), self:
                 result = forward(*args.values(), **kwargs)
         finally:
             changed = [pair for pair in zip(states, before, strict=True) if not is_same(*pair)]

@@ -48,10 +48,10 @@ def settings_of(module: Any) -> tuple[Any, ...]:
     return *switches, *module.scaling.values()
 
 
-def transpose_frozen_factors(block: nn.Module) -> None:
+def transpose_frozen_factors(block: Any) -> None:
     """Stores each lora_B by columns, as the core reads it. That changes neither its shape nor its
     values. In a stack's, each of one expert's elements would otherwise take a cache line."""
-    for module in filter(is_fusable, filter(is_from_peft, block.modules())):
+    for module in (each for each in block.modules() if is_from_peft(each) and is_fusable(each)):
         for factor in (each.weight for each in module.lora_B.values()):
             is_frozen = type(factor) in PLAIN and factor.is_cpu and not factor.requires_grad
             if is_frozen and factor.stride(0) != 1:
