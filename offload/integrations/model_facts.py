@@ -60,6 +60,11 @@ def _require_initialized_mark() -> None:
         require(initialization, _INITIALIZED)  # This raises the usual error.
 
 
+def has_adapters(model: Any) -> bool:
+    """Whether PEFT has put adapters into the model, even if they are frozen or switched off."""
+    return bool(getattr(model, "peft_config", None))
+
+
 def has_added_adapter(model: Any) -> bool:
     """Whether transformers' `add_adapter` or `load_adapter` gave the model an adapter."""
     return bool(require(model, "_hf_peft_config_loaded"))

@@ -17,7 +17,7 @@ from offload.engine.runtime import runtime_of
 from offload.integrations.blocks import find_blocks, is_learned_prefix
 from offload.integrations.keywords import cache_in
 from offload.integrations.lora_linear import speed_up_lora
-from offload.integrations.model_facts import output_head
+from offload.integrations.model_facts import has_adapters, output_head
 from offload.integrations.patching import replaced_forward, with_forwards
 from offload.integrations.peft_patches import adapt_experts, surround_peft_saving
 from offload.integrations.trl_loss import take_over_trl_loss
@@ -100,8 +100,10 @@ class TrainingRunner:
             checkpoints = (getattr(e, "gradient_checkpointing", False) for e in model.modules())
             if model.training and (has_labels or any(checkpoints)):
                 _require_something_to_train()
-            # Otherwise transformers makes a cache, and then takes a row for one sequence.
-            if not (is_packed and given.get("use_cache") is False):
+            # These are scored as in training. Anything else is a prompt, for which transformers
+            # makes a cache, and which it then takes for one sequence.
+            is_scored = has_labels or given.get("use_cache") is False or has_adapters(model)
+            if not (is_packed and is_scored):
                 return None
         return lambda forward: self._run(model, module, forward, given, cache)
 

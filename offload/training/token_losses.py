@@ -9,9 +9,8 @@ from torch.utils.checkpoint import checkpoint
 from offload.base.first_order import first_order
 from offload.base.sizes import MIB
 
-Head = Callable[
-    [torch.Tensor, slice], torch.Tensor
-]  # gives the hidden states' logits for some rows
+# Gives the logits of some hidden states for a slice of the vocabulary.
+Head = Callable[[torch.Tensor, slice], torch.Tensor]
 
 _BAND_BYTES = 2 * MIB
 

@@ -6,9 +6,8 @@ import torch
 
 from offload.integrations.keywords import cache_in
 
-_WITH_TEXT_AXIS = (
-    4  # Positions for images have three axes, and a fourth before those is the text's.
-)
+# Positions for images have three axes, and a fourth before those is the text's.
+_AXES_WITH_TEXT = 4
 
 
 class Row(NamedTuple):
@@ -30,7 +29,7 @@ def sequence_numbers(given: dict[str, Any]) -> torch.Tensor | None:
         return None
     if cache_in(given) is not None:
         return None
-    if positions.ndim == 3 and len(positions) == _WITH_TEXT_AXIS:
+    if positions.ndim == 3 and len(positions) == _AXES_WITH_TEXT:
         positions = positions[0]
     if positions.ndim != 2 or positions.shape[1:] != tokens.shape[1:2]:
         return None
