@@ -50,6 +50,13 @@ def globals_reached(function: Function) -> dict[str, Any]:
     return reached
 
 
+def keywords_known(function: Function) -> set[str]:
+    """Returns the words by which the function, or one that it may call in the same module, could
+    find a keyword argument: their parameters and the strings in their code."""
+    written = map(definition_of, (function, *globals_reached(function).values()))
+    return {word for each in written if each for word in _words_in(each.__code__)}
+
+
 def definition_of(value: Any) -> FunctionType | None:
     """Returns the function as it was written, without decorators, or None for anything else."""
     if isinstance(value, torch.nn.Module):  # as the kernels package wraps a function
@@ -64,6 +71,18 @@ def _names_in(code: CodeType) -> Iterator[str]:
     for each in code.co_consts:
         if isinstance(each, CodeType):
             yield from _names_in(each)
+
+
+def _words_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    constants = [*code.co_consts]
+    for each in constants:
+        if isinstance(each, str):
+            yield each
+        elif isinstance(each, tuple | frozenset):
+            constants += each
+        elif isinstance(each, CodeType):
+            yield from _words_in(each)
 
 
 def _rebind(function: Any, substitutes: Mapping[str, Function]) -> FunctionType | None:

@@ -66,11 +66,15 @@ def can_take(*tensors: Tensor | None) -> bool:
         return False
     if device.type in ("cpu", "meta"):
         return True
-    if (gpu := gpu_of(device)) is None:
-        return False
-    if records_gradients(*given) and not trust.has_passed(gpu, backward_on_gpu.PATH):
-        return False
-    return trust.has_passed(gpu, on_gpu.PATH)
+    return (gpu := gpu_of(device)) is not None and trust.has_passed(gpu, on_gpu.PATH)
+
+
+def has_backward(call: RecurrentCall) -> bool:
+    """Whether kernels can also give the gradients of a call that they take."""
+    assert call.inputs[0] is not None
+    if (gpu := gpu_of(call.inputs[0].device)) is None:
+        return True
+    return trust.has_passed(gpu, backward_on_gpu.PATH) and backward_on_gpu.can_run(call)
 
 
 def convolution(
@@ -157,7 +161,7 @@ def _call(kind: Kind, inputs: tuple[Any, ...], *rest: Any) -> RecurrentCall | No
     call = RecurrentCall(kind, inputs, *rest)
     if gpu_of(inputs[0].device) is None:
         return call
-    if records_gradients(*inputs, call.state) and not backward_on_gpu.can_run(call):
+    if records_gradients(*inputs, call.state) and not has_backward(call):
         return None
     return call if on_gpu.can_run(call) else None
 

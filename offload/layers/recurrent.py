@@ -7,7 +7,6 @@ that would forget the layer's state is replaced in the same way, by one that con
 
 import inspect
 from collections.abc import Hashable, Mapping
-from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -22,7 +21,13 @@ from offload.integrations.patching import (
     replaced_forward,
     surround,
 )
-from offload.integrations.rebinding import Function, Rebound, definition_of, globals_used
+from offload.integrations.rebinding import (
+    Function,
+    Rebound,
+    definition_of,
+    globals_used,
+    keywords_known,
+)
 from offload.kernels import recurrent as kernels
 from offload.kernels import recurrent_gradients as with_gradients
 from offload.kernels.isa import Isa
@@ -30,6 +35,7 @@ from offload.layers.recurrent_functions import running_layer, state_space, updat
 from offload.layers.recurrent_probes import NormForm, counterpart_of, form_of_norm
 
 _SETTINGS = (bool, int, float, str)
+_PACKING_KEYWORDS = ("seq_idx", "cu_seqlens")  # Only a function's decorator may know of these.
 
 
 class OwnRecurrence:
@@ -78,7 +84,7 @@ class OwnRecurrence:
             name: own for name, each in used.items() if (own := counterpart_of(self._isa, each))
         }
         found: dict[str, Function] = {
-            name: partial(_ours_or_theirs, own, used[name]) for name, own in ours.items()
+            name: _ours_or_theirs(own, used[name]) for name, own in ours.items()
         }
         if any(own.func is state_space for own in ours.values()):
             found |= {name: _decline for name, each in used.items() if _is_placeholder(each)}
@@ -118,9 +124,16 @@ class OwnRecurrence:
         return self._norms[key]
 
 
-def _ours_or_theirs(ours: Function, theirs: Function, /, *args: Any, **kwargs: Any) -> Any:
-    result = ours(*args, **kwargs)
-    return theirs(*args, **kwargs) if result is None else result
+def _ours_or_theirs(ours: Function, theirs: Function) -> Function:
+    """A layer passes on all of the model's keywords, such as a batch's other columns. Ours is not
+    given those that theirs would ignore, since it declines any that it does not understand."""
+    heeded = keywords_known(theirs).union(_PACKING_KEYWORDS)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = ours(*args, **{name: each for name, each in kwargs.items() if name in heeded})
+        return theirs(*args, **kwargs) if result is None else result
+
+    return run
 
 
 def _is_placeholder(function: Any) -> bool:

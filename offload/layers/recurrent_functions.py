@@ -22,11 +22,7 @@ from offload.kernels.recurrent_calls import Kind, RecurrentCall
 
 SILU_NAMES = ("silu", "swish")
 _PACKING_KEYWORD = "seq_idx"
-# A layer passes on all of the model's keywords. Any other may ask for something that we do not do.
-_HARMLESS_KEYWORDS = (
-    *("position_ids", "cache_position", "position_embeddings", "chunk_size"),
-    *("num_items_in_batch", "shift_labels"),  # These two are for the loss.
-)
+_HARMLESS_KEYWORDS = ("chunk_size",)  # Any other may ask for something that we do not do.
 _STEP_LIMITS = (0.0, math.inf)  # transformers does not limit the time step of a single token.
 _CACHE_METHODS = ("update_conv_state", "update_recurrent_state")
 
@@ -68,7 +64,8 @@ def convolution(
         # It may hold more tokens than the taps, or fewer.
         state = pad(state, (taps - state.shape[-1], 0)).contiguous()
     operands = x, weight.squeeze(1), conv1d.bias, state, activation is not None
-    if not (call := kernels.convolution(*operands, None if starts is None else starts.float())):
+    call = kernels.convolution(*operands, None if starts is None else starts.float())
+    if not (call and _can_pack(call, starts)):
         return None
     out = with_gradients.run(isa, call)
     out = out[:, past:] if past else out
@@ -99,9 +96,10 @@ def delta_rule(
     """
     if unnamed or not _are_understood(others, value):
         return None
-    g = _forgetting_at(_starts_in(others), g[..., None] if g.ndim == 3 else g)
+    starts = _starts_in(others)
+    g = _forgetting_at(starts, g[..., None] if g.ndim == 3 else g)
     call = kernels.delta_rule(query, key, value, g, beta, initial_state, use_qk_l2norm_in_kernel)
-    if call is None:
+    if not (call and _can_pack(call, starts)):
         return None
     if kernels.records_gradients(*call.inputs, initial_state):
         out, last = with_gradients.scan(isa, call)
@@ -136,9 +134,10 @@ def state_space(
     if state is not None and x.shape[1] == 1:
         limits, dtype = _STEP_LIMITS, x.dtype
     parameters = module.dt_bias, module.A_log, module.D
-    if not (call := kernels.state_space((x, b, c, dt), parameters, state, limits, dtype)):
-        return None
+    call = kernels.state_space((x, b, c, dt), parameters, state, limits, dtype)
     starts = _starts_in(others)
+    if not (call and _can_pack(call, starts)):
+        return None
     if starts is not None or kernels.records_gradients(*call.inputs, state):
         if cache is not None and cache.get_recurrent_states_to_keep(index):
             return None
@@ -182,6 +181,12 @@ def _starts_in(keywords: dict[str, Any]) -> Tensor | None:
     if (numbers := keywords.get(_PACKING_KEYWORD)) is None:
         return None
     return pad(numbers[:, 1:] != numbers[:, :-1], (1, 0))
+
+
+def _can_pack(call: RecurrentCall, starts: Tensor | None) -> bool:
+    """Packed rows are taken only if their backward would be too, since a trial pass without
+    gradients decides whether a model trains on them."""
+    return starts is None or kernels.has_backward(call)
 
 
 def _forgetting_at(starts: Tensor | None, log_decays: Tensor) -> Tensor:

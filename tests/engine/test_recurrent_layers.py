@@ -249,6 +249,16 @@ def test_a_norm_follows_its_modules_settings(models):
     assert relative_error(*map(in_parts, both)) < 1e-4
 
 
+@pytest.mark.parametrize("model_type", _QUICK)
+def test_keywords_that_the_models_functions_ignore_leave_the_kernels_on(models, calls, model_type):
+    ours, theirs = models(model_type)
+    ids = token_ids(2, 9)
+    given = {"token_type_ids": torch.zeros_like(ids), "source": "web", "use_cache": False}
+    calls.clear()
+    assert relative_error(ours(ids, **given).logits, theirs(ids, **given).logits) < 1e-4
+    assert set(calls) == _QUICK[model_type]
+
+
 def test_packing_that_we_cannot_honour_is_left_to_the_model_which_refuses_it(models):
     ours, _ = models("qwen3_5_text")
     mixer = ours.model.layers[0].linear_attn

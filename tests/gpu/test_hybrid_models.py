@@ -9,7 +9,8 @@ from support.versions import CACHE, require_type
 
 import offload
 from offload.engine.runtime import runtime_of
-from offload.kernels.cuda import recurrent
+from offload.kernels.cuda import recurrent, recurrent_backward
+from offload.training.runner import training_runner_of
 
 pytestmark = pytest.mark.skipif(
     not hasattr(transformers.Cache, "get_conv_state"),
@@ -67,6 +68,17 @@ def test_gradients_match_transformers(gpu, tmp_path, model_type):
     assert relative_error(*gradients) < 1e-4
     if hasattr(gpu, "kernels"):
         assert gpu.kernels["reverse_rows_kernel"]
+
+
+@pytest.mark.parametrize("model_type", SCANS)
+def test_examples_keep_their_padding_if_the_backward_has_failed_its_self_test(
+    standin, tmp_path, model_type
+):
+    require_type(model_type)
+    write_causal_lm(tmp_path, model_type)
+    standin.tested[recurrent_backward.PATH.name] = "it has failed"
+    model = offload.load(tmp_path, dtype=torch.float32, train=True)
+    assert not training_runner_of(model).packer.is_worth_packing(model, 99)
 
 
 def test_after_a_failed_self_test_the_models_code_runs_and_is_budgeted(standin, tmp_path):

@@ -66,8 +66,8 @@ def gradients(model, inputs):
     return {"loss": loss.detach()} | {name: torch.tensor(each.tolist()) for name, each in named}
 
 
-def assert_same(found, wanted):
-    torch.testing.assert_close(found, wanted, atol=2e-5, rtol=1e-4)
+def assert_same(found, wanted, atol=2e-5):
+    torch.testing.assert_close(found, wanted, atol=atol, rtol=1e-4)
 
 
 @pytest.mark.parametrize("kind", SAFE + slow(MORE))
@@ -80,8 +80,11 @@ def test_a_packed_row_gives_the_gradients_of_padded_ones(kind, folder_of):
     )
     row = flattened(sequences(), return_flash_attn_kwargs=True)
     found = gradients(model, row | options)
-    assert_same(found, gradients(plain(folder_of(kind)), padded(sequences()) | options))
-    assert training_runner_of(model).packer.squares == 0
+    # Plain torch's own gradients of this Gemma 4 lie 1.4e-4 from those in float64.
+    atol = 4e-4 if kind == "gemma4_text" else 2e-5
+    assert_same(found, gradients(plain(folder_of(kind)), padded(sequences()) | options), atol)
+    # One sequence is longer than a chunk of Llama 4's attention, which is no sliding window.
+    assert training_runner_of(model).packer.squares == (kind == "llama4_text")
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -97,6 +100,26 @@ def test_any_packed_rows_give_each_sequence_its_own_logits(seed, tmp_path):
         found = model(input_ids=token_ids(3, length), position_ids=positions).logits
         wanted = [reference(each[None]).logits[0] for row in rows for each in row]
     assert_same(found.flatten(0, 1), torch.cat(wanted))
+
+
+def test_a_packed_row_may_come_with_other_columns(folder_of):
+    model = offload.load(folder_of("qwen3_5_moe_text"), train=True, **FLOAT32)
+    row = flattened(sequences())
+    found = model(**row, token_type_ids=torch.zeros_like(row["input_ids"])).loss
+    assert_same(found, plain(folder_of("qwen3_5_moe_text"))(**padded(sequences())).loss)
+
+
+def test_a_frozen_model_scores_a_packed_row_as_a_trained_one_does(folder_of):
+    model, reference = offload.load(folder_of("llama"), **FLOAT32), plain(folder_of("llama"))
+    row = flattened(sequences())
+    with torch.no_grad():
+        assert_same(model(**row).loss, reference(**padded(sequences())).loss)
+        del row["labels"]
+        assert_same(model(**row).logits, reference(**row).logits)  # It is a prompt, with a cache.
+        adapted = with_lora(model, init_lora_weights=False).eval()
+        with adapted.disable_adapter():
+            wanted = [reference(each[None]).logits for each in sequences()]
+            assert_same(adapted(**row).logits, torch.cat(wanted, 1))
 
 
 @pytest.mark.parametrize(
