@@ -347,7 +347,7 @@ def _matmuls(block: nn.Module, experts: int, head: nn.Module | None) -> Iterator
                 yield sizes[::-1] if is_turned else sizes
 
 
-def _adapter_weights(model: nn.Module, top_k: int) -> int:
+def _adapter_weights(model: Any, top_k: int) -> int:
     total = 0
     for module in model.modules():
         if hasattr(module, "lora_A"):

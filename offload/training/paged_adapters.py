@@ -37,7 +37,7 @@ def page_new_adapters(context: TensorContext) -> None:
     watch_lora_layers(context, partial(_watch_layer, weakref.ref(context)))
 
 
-def held_factors(block: nn.Module) -> Iterator[OffloadedTensor]:
+def held_factors(block: Any) -> Iterator[OffloadedTensor]:
     """Yields the paged factors on stacks of experts, which a kernel holds all at once."""
     for module in block.modules():
         if hasattr(module, "parameter_name") and hasattr(module, "lora_A"):

@@ -36,7 +36,7 @@ from offload.training.steps.holding import Holding, Lockstep
 
 _FAR_SLOWDOWN = 4  # of an update whose moments lie on CXL memory (Liaw and Chen, 2025)
 _DRIVE_COST = 0.5  # what a second of the drive costs, in wear and CPU, even if nothing waits for it
-_COMPILED_BYTES = 70 * MB  # measured: torch's code for 16-bit matmuls, once lengths have varied
+_COMPILED_BYTES = 100 * MB  # measured: what torch keeps for 16-bit matmuls of varied lengths
 _HOLDING_SHARE = 0.875  # of the room; a run measures its process, and may find a little less
 _USES = ("master weights", "saved activations", "gradients", "moments", "frozen weights")
 
