@@ -21,6 +21,7 @@ from offload.layers.expert_forward import call_of
 from offload.tensor.offloaded import PLAIN
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_IS_TRAINED = "_offload_is_trained"  # an attribute of a lora_B
 
 
 def is_from_peft(module: nn.Module) -> bool:
@@ -52,11 +53,32 @@ def transpose_frozen_factors(block: Any) -> None:
     """Stores each lora_B by columns, as the core reads it. That changes neither its shape nor its
     values. In a stack's, each of one expert's elements would otherwise take a cache line."""
     for module in (each for each in block.modules() if is_from_peft(each) and is_fusable(each)):
-        for factor in (each.weight for each in module.lora_B.values()):
-            is_frozen = type(factor) in PLAIN and factor.is_cpu and not factor.requires_grad
-            if is_frozen and factor.stride(0) != 1:
+        for up in module.lora_B.values():
+            factor = up.weight
+            is_frozen = not (factor.requires_grad or _IS_TRAINED in vars(up))
+            if is_frozen and type(factor) in PLAIN and factor.is_cpu and factor.stride(0) != 1:
                 with torch.inference_mode(False):
                     factor.data = factor.data.t().contiguous().t()
+                if _store_by_rows not in up._state_dict_pre_hooks.values():
+                    up.register_state_dict_pre_hook(_store_by_rows)  # as safetensors needs it
+
+
+def keep_trained_factors_by_rows(model: nn.Module) -> None:
+    """Gives each lora_B that is being trained its usual layout for good, also for the times when
+    `disable_adapter` freezes it. torch's fused optimizers pair a weight with its gradient and its
+    moments by their places in memory."""
+    for module in filter(is_from_peft, model.modules()):
+        if is_stack_wrapper(module) or _is_linear(module):
+            for up in module.get_submodule("lora_B").children():
+                if _IS_TRAINED not in vars(up) and any(e.requires_grad for e in up.parameters()):
+                    vars(up)[_IS_TRAINED] = True
+                    _store_by_rows(up)
+
+
+def _store_by_rows(up: Any, *_: object) -> None:
+    if type(up.weight) in PLAIN and not up.weight.is_contiguous():
+        with torch.inference_mode(False):
+            up.weight.data = up.weight.data.contiguous()
 
 
 def is_adapting(outermost: nn.Module) -> bool:

@@ -21,6 +21,7 @@ from offload.integrations.model_facts import has_adapters, output_head
 from offload.integrations.patching import replaced_forward, with_forwards
 from offload.integrations.peft_patches import adapt_experts, surround_peft_saving
 from offload.integrations.trl_loss import take_over_trl_loss
+from offload.layers.peft_layers import keep_trained_factors_by_rows
 from offload.memory.paging.page import Role
 from offload.tensor.gradients import make_trainable
 from offload.tensor.offloaded import OffloadedTensor
@@ -229,6 +230,7 @@ class TrainingRunner:
         for parameter in model.parameters():
             if isinstance(parameter, OffloadedTensor) and parameter.requires_grad:
                 make_trainable(parameter)
+        keep_trained_factors_by_rows(model)
         for block in find_blocks(model):
             self._blocks.install(block)
             speed_up_lora(block)

@@ -3,11 +3,12 @@
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support.decoding import decode, is_one_program, write_decoder
 from support.loras import write_lora
 from support.pressure import prefetch_from
 from support.tiny import relative_error, token_ids
+from support.training import assert_same_weights
 
 import offload
 from offload.graph.executor import Executor
@@ -119,6 +120,34 @@ def test_after_decoding_it_is_saved_and_trained_as_before(tmp_path):
         optimizer = optimizer_class([e for e in model.parameters() if e.requires_grad], eps=1e-3)
         model(ids, labels=ids).loss.backward()
         optimizer.step()
+    assert_fused_and_the_same(*pair)
+
+
+def test_decoding_under_disable_adapter_leaves_the_updates_alone(tmp_path):
+    """torch's fused AdamW, which is Trainer's default, takes all its tensors to have one layout."""
+    pair, ids = wrapped(tmp_path, "llama", is_trainable=True), token_ids()
+    for model in pair:
+        model.set_requires_grad("default")
+        trained = [each for each in model.parameters() if each.requires_grad]
+        optimizer = torch.optim.AdamW(trained, 1e-2, eps=1e-4, fused=True)
+        for step in range(2):
+            model(ids, labels=ids).loss.backward()
+            if step:
+                with model.disable_adapter():
+                    decode(model)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_weights(*pair, 1e-4)
+
+
+def test_after_decoding_safetensors_takes_its_state(tmp_path):
+    pair = wrapped(tmp_path, "llama")
+    decode(pair[0])
+    state = peft.get_peft_model_state_dict(pair[0], save_embedding_layers=False)
+    save_file(state, tmp_path / "saved")
+    first = load_file(tmp_path / "lora" / "adapter_model.safetensors")
+    for name, each in load_file(tmp_path / "saved").items():
+        assert torch.equal(each, first[name])
     assert_fused_and_the_same(*pair)
 
 
