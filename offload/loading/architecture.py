@@ -5,6 +5,7 @@ import difflib
 import json
 from collections import Counter
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ def override(given: Any, overrides: dict[str, Any]) -> Any:
 def _with_agreeing_labels(overrides: dict[str, Any]) -> dict[str, Any]:
     """Setting `num_labels` renames all labels unless it is their number, so it must come first."""
     count, names = overrides.get("num_labels"), overrides.get("id2label")
-    if count is not None and (type(count) is not int or count < 1):
+    if count is not None and (type(count) is bool or not isinstance(count, Integral) or count < 1):
         raise UsageError(f"num_labels must be a positive whole number, not {count!r}.")
     if not names:
         return overrides

@@ -1,5 +1,6 @@
 """Only a head that the user asks for starts at random, as transformers would start it."""
 
+import numpy
 import peft
 import pytest
 import torch
@@ -108,6 +109,11 @@ def test_labels_by_name_reach_the_text_model_of_a_larger_config(tmp_path):
         id2label={"0": "no", "1": "maybe", "2": "yes"},
     )
     assert model.config.label2id == {"no": 0, "maybe": 1, "yes": 2}
+    assert len(model.score.weight) == 3
+
+
+def test_the_labels_may_be_counted_by_numpy(llama):
+    model = offload.load(llama, **CLASSIFIER, num_labels=numpy.array([0, 2, 1]).max() + 1)
     assert len(model.score.weight) == 3
 
 
