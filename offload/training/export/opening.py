@@ -20,6 +20,7 @@ from offload.loading.gguf.placing import (
 )
 from offload.loading.inspection import Inspection
 from offload.loading.source import GgufSource, open_source
+from offload.training.adapters import require_rows_for_tokens
 from offload.training.export.adapter import AdapterExport
 from offload.training.export.factors import PlacedLora
 from offload.training.export.keys import chat_keys
@@ -27,23 +28,24 @@ from offload.training.export.model import ModelExport
 from offload.training.export.tuned import TunedWeights
 from offload.training.lora_reading import StoredLora, UnshareableError, find_lora
 
-_MERGE_INSTEAD = "Merge it instead, with `offload merge --output NAME.gguf`"
+_MERGE = "`offload merge --output NAME.gguf`"
 
 
 def open_file(inspection: Inspection, like: str | None) -> GgufSource | None:
     """Returns the GGUF whose keys and tensors the result has: the model's own, or else the one that
     `like` names, which must agree with the model's config."""
     own = inspection.source
-    if not isinstance(own, GgufSource):
-        return _open_like(like, inspection) if like else None
-    if like:
+    if like and isinstance(own, GgufSource):
         raise UsageError(f"{own.metadata.name} is itself a GGUF, so leave out --like.")
+    if like:
+        return _open_like(like, inspection)
     for name, value in inspection.options.config_overrides.items():
-        raise UsageError(
-            f"The adapter was trained with {name}={value!r}, which llama.cpp would not follow. "
-            "`offload merge` to a folder keeps that."
-        )
-    return own
+        if name != "pad_token_id":  # That one changes no answer.
+            raise UsageError(
+                f"The adapter was trained with {name}={value!r}, which llama.cpp would not follow. "
+                "`offload merge` to a folder keeps that."
+            )
+    return own if isinstance(own, GgufSource) else None
 
 
 def open_adapter_export(inspection: Inspection, file: GgufSource | None) -> AdapterExport:
@@ -54,13 +56,18 @@ def open_adapter_export(inspection: Inspection, file: GgufSource | None) -> Adap
         stored = _plain_lora(inspection)
     except UnshareableError as error:
         raise UsageError(
-            f"llama.cpp takes only plain LoRA as an adapter, and {files.name} is not, since "
-            f"{error.reason}. {_MERGE_INSTEAD}."
+            f"llama.cpp cannot take {files.name} as plain LoRA on {inspection.name}, since "
+            f"{error.reason}. If that is its base, merge them with {_MERGE}."
         ) from None
+    if added := _added_tokens(inspection):
+        raise UsageError(
+            f"{files.name} has the new token {added[0]!r}, which llama.cpp does not take from an "
+            "adapter. Merge it to a folder, and give that to llama.cpp's convert_hf_to_gguf.py."
+        )
     if difference := _difference_in_chats(inspection):
         raise UsageError(
             f"{files.name} has {difference}, which llama.cpp does not take from an adapter. "
-            f"{_MERGE_INSTEAD}, or copy it without its tokenizer and tell llama.cpp yourself."
+            f"Merge it with {_MERGE}, or copy it without its tokenizer and tell llama.cpp yourself."
         )
     model, names = inspection.build().model, [each.parameter for each in stored.targets]
     placement = placement_of(file, model) if file else usual_placement(model, names)
@@ -88,6 +95,8 @@ def open_model_export(
         lora = PlacedLora(_plain_lora(inspection), placement) if inspection.adapter else None
     except UnshareableError:
         return export, False
+    if inspection.adapter:
+        require_rows_for_tokens(model, inspection.adapter)
     export = replace(export, lora=lora)
     return export if file is inspection.source else with_weights(export, model), True
 
@@ -126,14 +135,20 @@ def _plain_lora(inspection: Inspection) -> StoredLora:
     return stored
 
 
+def _added_tokens(inspection: Inspection) -> list[str]:
+    assert inspection.adapter
+    if not inspection.adapter.changes_tokenizer:
+        return []
+    own, base = inspection.tokenizer, inspection.source.tokenizer()
+    return sorted(own.get_vocab().keys() - base.get_vocab().keys())
+
+
 def _difference_in_chats(inspection: Inspection) -> str | None:
     files = inspection.adapter
     assert files
     if not files.changes_tokenizer:
         return None
     own, base = inspection.tokenizer, inspection.source.tokenizer()
-    if added := sorted(own.get_vocab().keys() - base.get_vocab().keys()):
-        return f"the new token {added[0]!r}"
     if own.chat_template != base.chat_template:
         return "its own chat template"
     ends = declared_end_tokens(inspection.generation_config, inspection.config, own)

@@ -1,6 +1,7 @@
 """Writes a GGUF file whose tensors arrive a slice at a time."""
 
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import torch
 from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter
 from tqdm import tqdm
 
-from offload.base.errors import CheckpointError, explaining_os_errors
+from offload.base.errors import CheckpointError, UsageError, explaining_os_errors
 from offload.base.folders import replacing, require_space
 from offload.base.sizes import round_up
 from offload.formats.encodings import Encoding, QuantType, row_bytes
@@ -64,7 +65,7 @@ def write_gguf(
     entries: Sequence[Entry],
     is_private: bool,
 ) -> None:
-    """The file gets its name only once it is whole."""
+    """The file gets its name only once it is whole, and replaces no other."""
     total = sum(round_up(each.nbytes, _ALIGNMENT) for each in entries)
     require_space(path.parent, total, "The GGUF file", "choose another --output")
     with explaining_os_errors(f"Cannot write {path}"):
@@ -81,6 +82,10 @@ def write_gguf(
                     bar.update(file.write(data.data))
                 assert file.tell() == end, entry.name
             file.write(bytes(-end % _ALIGNMENT))
+            file.flush()
+            os.fsync(file.fileno())  # That can take minutes, so it comes before the check.
+            if os.path.lexists(path):
+                raise UsageError(f"Something else made {path} meanwhile. Choose another --output.")
 
 
 def _write_header(

@@ -263,6 +263,27 @@ def test_a_chat_template_is_merged_with_its_end_token_but_is_no_adapter(on_queri
     assert keys["tokenizer.ggml.eot_token_id"][1] == tokenizer.convert_tokens_to_ids("<|user|>")
 
 
+def test_an_added_token_is_never_dropped(on_queries, tmp_path):
+    base, adapter, out = on_queries[0], tmp_path / "adapter", tmp_path / "out.gguf"
+    adapted(base, adapter, [".*q_proj"])
+    tokenizer = offload.load_tokenizer(base)
+    tokenizer.add_tokens(["<tool>"])
+    tokenizer.save_pretrained(adapter)
+    assert "<tool>" in refusal("merge", base, "--adapter", adapter, "-o", out)
+    assert "convert_hf_to_gguf.py" in refusal("export", adapter, "-o", out)
+
+
+@pytest.mark.parametrize("is_gguf", [False, True])
+def test_overrides_that_change_the_answers_are_refused(is_gguf, on_queries, tmp_path):
+    base = on_queries[0] if is_gguf else tmp_path / "base"
+    tiny_model("llama").save_pretrained(tmp_path / "base")
+    for name, value in (("rms_norm_eps", 0.5), ("pad_token_id", 3)):
+        random_lora(offload.load(base, **{name: value}), tmp_path / name, [".*q_proj"])
+    out = tmp_path / "out.gguf"
+    assert "rms_norm_eps=0.5" in refusal("export", tmp_path / "rms_norm_eps", "-o", out)
+    run("export", tmp_path / "pad_token_id", "-o", out)
+
+
 def test_what_llama_cpp_would_ignore_or_lacks_is_named(tmp_path):
     latent, out = sample(tmp_path, "deepseek_v3"), tmp_path / "out.gguf"
     adapted(latent, adapter := tmp_path / "latent", [".*(q_a|kv_b)_proj", ".*down_proj"])
@@ -308,6 +329,18 @@ def test_nothing_is_written_over_or_left_half_done(on_queries, tmp_path, monkeyp
     monkeypatch.setattr(exporting, "_copied", fail)
     assert "No space" in refusal("merge", base, "--adapter", adapter, "-o", tmp_path / "m.gguf")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_file_that_appears_meanwhile_is_kept(on_queries, tmp_path, monkeypatch):
+    out, copied = tmp_path / "m.gguf", exporting._copied
+
+    def copy_while_another_writes(extent):
+        out.write_text("another run's")
+        return copied(extent)
+
+    monkeypatch.setattr(exporting, "_copied", copy_while_another_writes)
+    assert "meanwhile" in invoke("merge", on_queries[0], "--adapter", on_queries[1], "-o", out).err
+    assert out.read_text() == "another run's"
 
 
 def test_what_is_made_from_a_private_adapter_is_private(on_queries, tmp_path):
