@@ -64,7 +64,6 @@ def write_model(folder, kind, **settings):
     return folder
 
 
-@mock.patch("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
 def train_with_trl(model, folder, rows, steps, lr):
     """Every step takes all the rows, so their order does not matter."""
     import datasets
@@ -194,6 +193,14 @@ def test_more_steps_score_their_pairs_with_the_first_weights(job, finished, tmp_
     assert "--beta 0.1, not 0.2" in refusal(*job, "-o", longer, "--resume", "--beta", 0.2)
     numpy.savez(longer / "reference.npz", version=2)
     assert "Upgrade offload" in refusal(*job, "--steps", 6, "-o", longer, "--resume")
+
+
+def test_held_out_rows_do_not_replace_the_reference_of_the_same_trained_rows(job, tmp_path):
+    """They were scored in other batches, so a resumed run would be rounded differently."""
+    data = write_rows(tmp_path / "data.jsonl", [as_form("", *each) for each in ANSWERS])
+    flags = *job, "--data", data, "--eval-data", data, "-o", tmp_path / "run"
+    assert "Scoring 9 pairs" in succeed(*flags, "--steps", 1).err
+    assert "Scoring 3 pairs" in succeed(*flags, "--steps", 2, "--resume").err
 
 
 def test_a_stop_among_the_reference_passes_keeps_their_work(job, finished, tmp_path):

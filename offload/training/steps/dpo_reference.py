@@ -29,10 +29,11 @@ Group = tuple[Corpus, Sequence[int]]  # pairs that are scored together, as a ste
 
 
 class Reference:
-    """Two log-probabilities for each pair of some corpora. NaN marks a pair not yet scored."""
+    """Two log-probabilities for each pair. NaN marks a pair not yet scored."""
 
     def __init__(self, corpora: Iterable[Corpus], folder: Path, run: str, ranks: Ranks) -> None:
-        """`run` identifies the model and the settings. The first rank reads and writes the file."""
+        """`corpora` are the trained one and the held-out one, which may be the same. `run`
+        identifies the model and the settings. The first rank reads and writes the file."""
         self._path, self._run, self._ranks = folder / FILENAME, run, ranks
         self.tables = {each: torch.full((len(each), 2), torch.nan) for each in corpora}
         if ranks.is_first:
@@ -78,9 +79,15 @@ class Reference:
 
     def save(self) -> None:
         if self._ranks.is_first:
-            tables: Any = {each.fingerprint: table.numpy() for each, table in self.tables.items()}
+            tables: Any = {name: table.numpy() for name, table in self._named_tables().items()}
             with replacing(self._path, is_private=True) as output:
                 numpy.savez(output, version=_VERSION, run=self._run, **tables)
+
+    def _named_tables(self) -> dict[str, torch.Tensor]:
+        """Two corpora of the same rows are scored in different batches, and so are rounded apart.
+        Each therefore has its own name in the file."""
+        uses = zip(("train", "eval"), self.tables.items(), strict=False)
+        return {f"{use}-{corpus.fingerprint}": table for use, (corpus, table) in uses}
 
     def _read(self) -> None:
         """A file that is missing, damaged or of another run costs only the time to make it."""
@@ -92,9 +99,9 @@ class Reference:
                     )
                 if str(stored["run"]) != self._run:
                     return
-                for corpus, table in self.tables.items():
-                    if corpus.fingerprint in stored:
-                        table.copy_(torch.from_numpy(stored[corpus.fingerprint]))
+                for name, table in self._named_tables().items():
+                    if name in stored:
+                        table.copy_(torch.from_numpy(stored[name]))
         except UsageError:
             raise
         except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
