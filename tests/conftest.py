@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 from support import pressure
 from support.load import OtherPrograms
 from support.mixtures import write_mixture
@@ -30,6 +30,14 @@ def private_cache(tmp_path_factory):
     os.environ["OFFLOAD_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     # A process imports all models' own code from one folder, so the tests must share it.
     transformers.dynamic_module_utils.HF_MODULES_CACHE = str(tmp_path_factory.mktemp("modules"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_telemetry():
+    """TRL reports each trainer to the Hub. This process has read the variable already, and those
+    that the tests start have not."""
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    constants.HF_HUB_DISABLE_TELEMETRY = True
 
 
 @pytest.fixture(scope="session", autouse=True)

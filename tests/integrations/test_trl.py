@@ -7,7 +7,6 @@ from functools import partial
 from unittest import mock
 
 import datasets
-import huggingface_hub
 import peft
 import pytest
 import torch
@@ -63,7 +62,6 @@ slow = pytest.mark.slow
 @pytest.fixture(autouse=True)
 def on_this_cpu(monkeypatch, page_room):
     hide_accelerator(monkeypatch)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
     page_room(300_000)
 
 
@@ -235,8 +233,7 @@ arguments = trl.DPOConfig({str(tmp_path)!r}, use_cpu=True)
 trainer = trl.DPOTrainer(model, args=arguments, train_dataset=datasets.Dataset.from_dict({PAIRS}))
 print(trainer.ref_model.lm_head.weight)
 """
-    with mock.patch.dict("os.environ", HF_HUB_DISABLE_TELEMETRY="1"):
-        done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "offloaded tensor" in done.stdout, done.stderr
 
 
