@@ -73,6 +73,24 @@ def test_each_form_of_a_preference_is_the_same_pair(row, suffix, read):
     assert shown(read(PreferenceCorpus, [row], suffix=suffix)) == wanted
 
 
+@pytest.mark.parametrize("column", ["prompt", "messages"])
+@pytest.mark.parametrize("first", ["system", "developer", "user"])
+def test_each_turn_is_read_once_however_a_prompt_and_its_answers_overlap(column, first, read):
+    roles = [first, *(["user"] if first != "user" else []), "assistant", "user"]
+    turns = [{"role": role, "content": str(at)} for at, role in enumerate(roles)]
+    wanted = shown(read(PreferenceCorpus, [{"prompt": turns} | TEXTS], length=99))
+    for start in (at for at, role in enumerate(roles) if role != "assistant"):
+        row = {"chosen": [*turns[start:], GOOD], "rejected": [*turns[start:], BAD]}
+        for end in range(start, len(turns) + 2):
+            given = {column: [*turns, GOOD][:end]}
+            assert shown(read(PreferenceCorpus, [row | given], length=99)) == wanted
+
+
+def test_whole_chats_may_open_with_the_assistants_greeting(read):
+    row = {name: [{"role": "assistant", "content": "Hi"}, *each] for name, each in WHOLE.items()}
+    assert shown(read(PreferenceCorpus, [row]))[1].startswith("[assistant]Hi</s>[user]Sky?")
+
+
 def test_pairs_that_teach_nothing_are_dropped_whole(read):
     rows = [
         {"prompt": "Sky?", "chosen": "Blue", "rejected": "Blue"},
@@ -90,6 +108,11 @@ def test_pairs_that_teach_nothing_are_dropped_whole(read):
     ("row", "words"),
     [
         ({"Frage": "Sky?", "chosen": "Blue", "rejected": "Red"}, "--columns prompt=COLUMN"),
+        ({"Frage": "And the sky?"} | TEXTS, "--columns prompt=frage"),
+        ({"context": [ASK]} | TEXTS, "--columns prompt=context"),
+        ({"system": "Hi"} | TEXTS, "without its system"),
+        ({"messages": [ASK, GOOD]} | TEXTS, "ends with an assistant's turn"),
+        ({"prompt": "Sky?", "thinking": "Look up."} | TEXTS, "thinking, which may belong"),
         ({"prompt": ""} | TEXTS, "its prompt is empty"),
         ({"chosen": [GOOD], "rejected": [BAD]}, "no prompt"),
         (WHOLE | {"rejected": [ASK | {"content": "Sea?"}, BAD]}, "the same prompt"),
@@ -141,6 +164,9 @@ def test_an_array_as_numpy_prints_it_is_read(read):
     [
         ({"input_ids": [5, 190, 7]}, "has 190, and this model's tokens go from 0 to 189"),
         ({"input_ids": [5, -100, 7]}, "has -100"),
+        ({"label_ids": [-100, 6, 7]}, "--columns labels=label_ids"),
+        ({"assistant_mask": [0, 1, 1]}, "--columns loss_mask=assistant_mask"),
+        ({"position_ids": [2, 3, 2]}, "packs several"),
         ({"input_ids": [5, 6.5]}, "whole numbers"),
         ({"input_ids": [[5, 6]]}, "whole numbers"),
         ({"input_ids": "[5 6 ... 8 9]"}, "without its middle"),

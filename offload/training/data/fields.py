@@ -11,6 +11,7 @@ from offload.training.data.values import is_list_of, is_missing, parsed
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
 BESIDE_PROMPT = ("input", "context")
+IGNORE = "or ignore the column with --columns {}="  # ends the advice about a column
 
 
 class Fields:

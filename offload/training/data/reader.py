@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from offload.base.errors import UsageError
 from offload.training.data.columns import Columns, Layout, listed
-from offload.training.data.fields import BESIDE_PROMPT, CONVERSATIONS, Fields
+from offload.training.data.fields import BESIDE_PROMPT, CONVERSATIONS, IGNORE, Fields
 from offload.training.data.files import read_rows
 from offload.training.data.messages import CALL_KEYS, MEDIA, Turn, key_of, messages_in, read_turns
 from offload.training.data.row import Row
@@ -56,7 +56,6 @@ _ADVICE = (
 )
 _PREFERENCES = ("chosen", "rejected", "chosen_response", "rejected_response")
 _VERDICTS = ("label", "kto_tag", "weight", "train", "training")
-_IGNORE = "or ignore the column with --columns {}="
 _BAD_WORDS = ("-1", "bad", "rejected", "undesirable")
 
 Meaning = TypeVar("Meaning")
@@ -176,7 +175,7 @@ def _conversation(place: str, fields: Fields, turns: list[Turn]) -> Chat:
     if name is None and (name := next((e for e in _REFERENCES if e in unread), None)):
         raise UsageError(
             f"its messages end without an answer, and it has {name}. Learn that with "
-            f"--columns completion={name}, {_IGNORE.format(name)}"
+            f"--columns completion={name}, {IGNORE.format(name)}"
         )
     answers = _answer_turns(fields, name, is_chat=True) if name else None
     if answers is None:
@@ -186,16 +185,21 @@ def _conversation(place: str, fields: Fields, turns: list[Turn]) -> Chat:
     return read_chat(place, fields, answers if _starts_with(answers, asked) else asked + answers)
 
 
-def _beside_answer(fields: Fields) -> dict[str, Any]:
-    """Returns the columns with an answer's reasoning and calls, as the keys of a message."""
+def answer_columns(fields: Fields) -> list[str]:
+    """Returns the unread columns that hold an answer's reasoning or calls."""
     thoughts = ("reasoning",) if fields.is_mapped("reasoning") else _THOUGHTS
     names = [name for name in fields.unread() if key_of(name) in (*thoughts, *CALL_KEYS)]
-    values = {key_of(name): fields.get(name) for name in names}
-    return {
-        key: value
-        for key, value in values.items()
+    values = {name: fields.get(name) for name in names}
+    return [
+        name
+        for name, value in values.items()
         if not is_empty(value) and value != "[]" and as_flag(value) is None
-    }
+    ]
+
+
+def _beside_answer(fields: Fields) -> dict[str, Any]:
+    """Returns those columns as the keys of a message."""
+    return {key_of(name): fields.get(name) for name in answer_columns(fields)}
 
 
 def _answer(text: str, beside: dict[str, Any]) -> list[Turn]:
@@ -261,7 +265,7 @@ def _refuse_unlearned(fields: Fields, sample: Document | Pair | Chat) -> None:
             way = f"Write it into the {'text' if is_text else 'messages'}"
         raise UsageError(
             f"it has {fields.own_name(name)}, which would not be learned. {way}, "
-            + _IGNORE.format(name)
+            + IGNORE.format(name)
         )
 
 
@@ -269,7 +273,7 @@ def refuse_media(fields: Fields) -> None:
     unread = fields.unread()
     if media := next((name for name in (*MEDIA, "pixel_values") if name in unread), None):
         raise UsageError(
-            f"it has {media}, and only text is taken. Delete it, {_IGNORE.format(media)}"
+            f"it has {media}, and only text is taken. Delete it, {IGNORE.format(media)}"
         )
 
 
@@ -285,7 +289,7 @@ def _refuse_unfollowed(fields: Fields, is_text: bool) -> None:
         if as_flag(verdict) is False or str(verdict).strip().lower() in _BAD_WORDS:
             raise UsageError(
                 f"its {name} is {verdict}, which marks an answer that should not be learned. "
-                f"Delete such rows, {_IGNORE.format(name)}"
+                f"Delete such rows, {IGNORE.format(name)}"
             )
     preferences = [name for name in _PREFERENCES if name in unread]
     answer = fields.layout[-1]

@@ -1,16 +1,18 @@
 """Reads a row that is already tokenized: `input_ids`, with labels or masks."""
 
 import re
+from itertools import pairwise
 from typing import Any
 
 from offload.base.errors import UsageError
-from offload.training.data.fields import Fields
+from offload.training.data.fields import IGNORE, Fields
 from offload.training.data.samples import Tokenized
 from offload.training.data.values import is_missing, parsed
 
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 BESIDE_IDS = ("labels", "attention_mask", *_MASKS)
 _IGNORED = -100
+_LIKE_A_MASK = re.compile("label|mask")
 _PRINTED_ARRAY = re.compile(r"\[\s*-?\d+(\s+-?\d+)+\s*\]")  # numpy prints no commas
 
 
@@ -27,6 +29,7 @@ def read_tokenized(place: str, fields: Fields) -> Tokenized:
     present = columns.get("attention_mask")
     kept = [at for at in range(len(ids)) if present is None or present[at]]
     _refuse_packed(fields, kept)
+    _refuse_unread_masks(fields)
     labels = columns.get("labels", ids)
     if wrong := [at for at in kept if labels[at] not in (ids[at], _IGNORED)]:
         raise UsageError(
@@ -60,10 +63,22 @@ def _is_whole(value: Any) -> bool:
     return isinstance(value, int) or (isinstance(value, float) and value.is_integer())
 
 
+def _refuse_unread_masks(fields: Fields) -> None:
+    """Without its mask, a row would also teach its prompt."""
+    for name, value in fields.unread().items():
+        is_list = isinstance(value, list) or str(value).lstrip().startswith("[")
+        if is_list and _LIKE_A_MASK.search(name) and name != "special_tokens_mask":
+            ours = "labels" if "label" in name else "loss_mask"
+            raise UsageError(
+                f"it has {name}, which may say which tokens have a loss. Follow that with "
+                f"--columns {ours}={name}, {IGNORE.format(name)}"
+            )
+
+
 def _refuse_packed(fields: Fields, kept: list[int]) -> None:
     """The examples of a packed row would see each other, if it were taken as one."""
     positions = _integers(fields.get("position_ids"), "position_ids")
-    restarts = any(positions[at] == 0 for at in kept[1:] if at < len(positions))
+    restarts = any(b <= a for a, b in pairwise(positions[at] for at in kept if at < len(positions)))
     if restarts or len(_integers(fields.get("seq_lengths"), "seq_lengths")) > 1:
         name = "position_ids" if restarts else "seq_lengths"
         raise UsageError(f"it packs several examples, by its {name}. Give each a row of its own")
