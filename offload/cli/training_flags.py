@@ -164,6 +164,8 @@ def read_method(step: StepFlags, controls: ControlFlags) -> "Method":
     from offload.training.methods import Method
 
     value = step.method or "full"
+    if step.adapter == "":
+        raise UsageError("--adapter is empty. Name one, or train a new one with --method lora.")
     if step.adapter is not None:
         value = {None: "lora", "dpo": "dpo-lora"}.get(step.method, value)
     shape = LoraShape(step.targets, controls.lora_alpha, step.lora_expert_rank)

@@ -220,6 +220,7 @@ def test_an_adapter_that_cannot_go_on_is_refused(llama, flags, first, tmp_path):
         (("--lora-alpha", 8), "Use --method lora"),
         (("--method", "dpo", "--lora-rank", 8), "Use --method dpo-lora"),
         (("--method", "dpo-lora", "--lora-dropout", 0.1), "without dropout"),
+        (("--adapter", ""), "--adapter is empty"),
         (("--beta", 0.2), "is for --method dpo"),
         (("--lr-scheduler", "wsd"), "cosine, linear, constant"),
         (("--warmup-steps", 1, "--warmup-ratio", 0.1), "not both"),
