@@ -342,9 +342,10 @@ class ActivationBudget:
         cache = needed.pop("cache", claim.cache)
         raised = {part: max(size, getattr(claim, part)) for part, size in needed.items()}
         claim = replace(claim, cache=cache, **raised)
+        # Even a claim that stays the same loses room when the process grows.
+        if claim.slack and (excess := claim.total - self.ledger.room_for(self)) > 0:
+            claim = replace(claim, slack=max(0, claim.slack - excess))
         if claim != self._claim or self._is_new:
-            if claim.slack and (excess := claim.total - self.ledger.room_for(self)) > 0:
-                claim = replace(claim, slack=max(0, claim.slack - excess))
             self.ledger.claim(self, claim.total, purpose, self._hint)
             self._claim, self._is_new = claim, False
 
