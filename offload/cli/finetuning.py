@@ -26,6 +26,7 @@ from offload.loading.architecture import parse_dtype
 from offload.loading.inspection import Inspection
 from offload.loading.loader import load_model
 from offload.loading.planning import LoadPlan, Purpose, Workload, plan_load
+from offload.loading.source import GgufSource
 from offload.machine.system import peak_process_bytes
 from offload.training.checkpoint.file import checksum
 from offload.training.loop import Loop
@@ -137,6 +138,8 @@ def _run(request: Request, loading: Options, output: Output, ranks: Ranks) -> di
     peak = peak_process_bytes()
     if not output.plot():
         note("For a plot of the loss, install matplotlib.")
+    if isinstance(inspection.source, GgufSource):
+        note(f"For llama.cpp, write it as a GGUF: {request.command_to_export()}")
     command = request.command_to_try(loading)
     note(f"Done. {peak_memory(peak, api.stats(base))} Try it: {command}")
     return _summary(output, steps) | {"peak_rss_bytes": peak, "plan": asdict(plan)}

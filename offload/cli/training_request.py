@@ -90,8 +90,7 @@ class Request:
 
     def command_to_try(self, loading: Options) -> str:
         """Returns a command that runs the result. An adapter records its base's quantization."""
-        folder = str(self.output)
-        words = [f"./{folder}" if folder.startswith("-") else folder]
+        words = [self._output_argument]
         if self.method.name != "full":
             words = [self.model, "--adapter", *words]
             for name in ("revision", "config"):
@@ -104,6 +103,18 @@ class Request:
         if loading.trust_remote_code:
             words.append("--trust-remote-code")
         return shlex.join(["offload", "run", *words])
+
+    def command_to_export(self) -> str:
+        """Returns a command that writes the result of a GGUF base as a GGUF."""
+        folder, is_whole = self._output_argument, self.method.name == "full"
+        words = [folder, "--base", self.model] if is_whole else [folder]
+        words += ["--output", f"{self.output.resolve()}.gguf"]
+        return shlex.join(["offload", "export", *words])
+
+    @property
+    def _output_argument(self) -> str:
+        folder = str(self.output)
+        return f"./{folder}" if folder.startswith("-") else folder
 
 
 def open_for_training(

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import stat
 
 import gguf
@@ -12,6 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from support.commands import invoke
 from support.exports import adaptable, opened_case, random_lora, tensors_in, with_adapter_added
+from support.finetuning import succeed
 from support.gguf_models import rewrite, sample, tiny_model
 from support.rotated import folded
 from support.tiny import relative_error, token_ids, write_tokenizer
@@ -197,6 +199,15 @@ def test_a_full_fine_tune_of_a_gguf(on_queries, tmp_path):
     assert error_of(out, reference) < 1e-4 < 0.05 < error_of(base, reference)
     other = sample(tmp_path, "llama_fused")
     assert "config" in refusal("export", folder, "--base", other, "-o", tmp_path / "wrong.gguf")
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_finetune_ends_with_the_command_that_exports_its_result(method, tmp_path):
+    (data := tmp_path / "data.txt").write_text("the other")
+    flags = "--data", data, "--steps", 1, "--method", method, "-o", tmp_path / "it's tuned"
+    said = succeed("finetune", sample(tmp_path, "qwen3moe", "Q4_K_M"), *flags).err
+    run(*shlex.split(re.search("offload (export .*)", said)[1]))
+    assert gguf.GGUFReader(tmp_path / "it's tuned.gguf").tensors
 
 
 def test_a_safetensors_base_takes_only_the_layout_of_a_gguf(tmp_path):
