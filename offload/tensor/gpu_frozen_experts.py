@@ -85,7 +85,7 @@ def _start(
 def _lora(lora: StackLora, count: int, device: torch.device, is_backward: bool) -> DeviceLora:
     a, b = (_by_expert(each, count, device) for each in (lora.a, lora.b))
     for_a, for_b = (
-        torch.zeros_like(values) if is_backward and factor.parameter.requires_grad else None
+        torch.zeros_like(values) if is_backward and factor.wants_gradient() else None
         for factor, values in ((lora.a, a), (lora.b, b))
     )
     return DeviceLora(a, b, lora.scale, for_a, for_b)

@@ -11,6 +11,7 @@ from typing import NamedTuple, cast
 
 import torch
 
+from offload.base.accumulating import is_accumulating
 from offload.devices.interface import CPU
 from offload.hybrid.paged_matmul import Rows, is_in_backward
 from offload.memory.paging.page import Access
@@ -33,6 +34,11 @@ class Factor(NamedTuple):
         array, is_transposed = found[0].array, found[1]
         is_as_stored = matrix.is_whole and is_transposed == self.by_columns
         return array if is_as_stored and not (array.pager.link or array.perturbation) else None
+
+    def wants_gradient(self) -> bool:
+        """Autograd drops a gradient that was not asked for, but does not see one go to pages."""
+        matrix = self.parameter
+        return is_accumulating(matrix) if trained_owner(matrix) is matrix else matrix.requires_grad
 
     def copy(self) -> torch.Tensor:
         matrix = self.parameter
@@ -67,8 +73,8 @@ def reading_rows(factors: Sequence[Factor]) -> Iterator[list[torch.Tensor]]:
 def rows_and_gradients(
     factors: Sequence[Factor],
 ) -> Iterator[tuple[list[torch.Tensor], list[GradientRows | None]]]:
-    """Yields the tables, and the rows of the gradient of each factor that is not frozen."""
-    with _tables(factors, [each.parameter.requires_grad for each in factors]) as found:
+    """Yields the tables, and the rows of the gradient of each factor that wants one."""
+    with _tables(factors, [each.wants_gradient() for each in factors]) as found:
         yield found
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from offload.base.accumulating import is_accumulating
 from offload.base.errors import UsageError
 from offload.base.first_order import first_order
 from offload.hybrid import paged_stacks
@@ -156,7 +157,7 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Any:
         (x, weights, products), choices = ctx.saved_tensors, ctx.choices
         up, down = ctx.experts.up, ctx.experts.down
-        trains_up, trains_up_bias, trains_down, trains_down_bias = ctx.needs_input_grad[4:]
+        _, trains_up_bias, _, trains_down_bias = ctx.needs_input_grad[4:]
         if ctx.experts.versions != ctx.versions:
             raise UsageError("A weight has changed since the forward pass of this backward.")
         with torch.autocast(x.device.type, enabled=False):
@@ -167,11 +168,11 @@ class _Function(torch.autograd.Function):
             if down.bias is not None:
                 for_weights += _dots(down.biases_for(choices, x.device), gradient)
             gradient.mul_(weights)
-            if trains_down:
+            if is_accumulating(down.parameter):
                 down.add_gradient(activated, gradient, choices)
             for_down_bias = down.for_bias(gradient, choices) if trains_down_bias else None
             del activated, gradient
-            if trains_up:
+            if is_accumulating(up.parameter):
                 up.add_gradient(x.index_select(0, choices.tokens), for_products, choices)
             for_up_bias = up.for_bias(for_products, choices) if trains_up_bias else None
             for_x = _sums(up.for_input(for_products, choices), choices.tokens, len(x))

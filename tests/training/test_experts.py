@@ -88,6 +88,20 @@ def test_experts_that_no_token_chose_get_no_gradient(method, folder_of):
         assert relative_error(each, wanted) < 1e-4
 
 
+@pytest.mark.usefixtures("grouped_only")
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_asking_for_an_inputs_gradient_leaves_those_of_the_weights(method, folder_of, monkeypatch):
+    monkeypatch.setattr(paged_adapters, "LEAST_PAGED_ELEMENTS", 1)
+    folder = folder_of("qwen3_moe")
+    models = offload.load(folder, train=True, **FLOAT32), plain(folder)
+    x, found = torch.randn(1, 5, 64, requires_grad=True), []
+    for model in (adapted(each) if method == "lora" else each for each in models):
+        found += torch.autograd.grad(model(inputs_embeds=x).logits.square().sum(), x)
+        model(inputs_embeds=x).logits.sum().backward(inputs=[x])
+        assert [name for name, each in model.named_parameters() if each.grad is not None] == []
+    assert relative_error(*found) < 1e-4
+
+
 @cache
 def trained_by_torch(folder):
     return train(model := adapted(plain(folder)), torchs, steps=4), model
