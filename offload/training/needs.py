@@ -225,8 +225,10 @@ class TrainingNeeds:
         return 4 * min(batch.length, 2 * max(self.window, LEAST_BAND)) + states
 
     def _slices(self, batch: Batch) -> int:
-        rows = min(self.footprint.vocabulary, logits.slice_rows(batch.tile_tokens))
-        return logits.COPIES * 4 * batch.tile_tokens * rows
+        """Returns the most bytes for so many tokens or fewer, which can take wider slices."""
+        row = 4 * batch.tile_tokens
+        most = max(logits.SLICE_BYTES, row * logits.LEAST_SLICE_ROWS)
+        return logits.COPIES * min(most, row * self.footprint.vocabulary)
 
     def _besides(self, batch: Batch) -> int:
         """Returns the bytes of the copies of pages, and of logits that the caller takes whole."""

@@ -37,6 +37,7 @@ from offload.training.steps.holding import Holding, Lockstep
 _FAR_SLOWDOWN = 4  # of an update whose moments lie on CXL memory (Liaw and Chen, 2025)
 _DRIVE_COST = 0.5  # what a second of the drive costs, in wear and CPU, even if nothing waits for it
 _COMPILED_BYTES = 100 * MB  # measured: what torch keeps for 16-bit matmuls of varied lengths
+_GROWN_BYTES = 35 * MB  # measured: what the process has gained after its first steps, in any dtype
 _HOLDING_SHARE = 0.875  # of the room; a run measures its process, and may find a little less
 _USES = ("master weights", "saved activations", "gradients", "moments", "frozen weights")
 
@@ -276,8 +277,8 @@ def plan_training(
         if (vram_room := use.budget.limit - least) < 0:
             raise use.budget.refusal(least, purpose, hint)
     buffers = max(map(needs.ring_bytes, passes)) + in_ram.demand.least + in_ram.experts.least
-    if batch.itemsize < 4 and not is_on_gpu:
-        buffers += _COMPILED_BYTES
+    if not is_on_gpu:
+        buffers += _GROWN_BYTES + (_COMPILED_BYTES if batch.itemsize < 4 else 0)
     least = in_ram.overhead + buffers + (0 if is_on_gpu else working)
     if (room := budget.usable - least) < 0:
         raise budget.refusal(least, purpose, hint)

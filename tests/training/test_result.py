@@ -165,6 +165,7 @@ def test_a_result_of_stacked_experts_is_restored_exactly(mixture, tmp_path, page
 def test_the_least_budget_holds_the_last_evaluation_too(tmp_path, monkeypatch):
     """It is in float32, where a zeroth-order step has only 16-bit activations."""
     give_cpu_bf16(monkeypatch, True)
+    monkeypatch.setattr("offload.training.plan._COMPILED_BYTES", 0)  # Only 16 bits have those.
     write_tiny(tmp_path, num_hidden_layers=1, intermediate_size=8192)
 
     def least(**options):
