@@ -17,8 +17,9 @@ _KERNEL_TESTS = (
     "test_indexed_experts.py::test_present_experts_are_summed",
     "test_tiled_matmul.py::test_a_product",
     "test_tiled_matmul.py::test_a_wave_with_full_tiles_on_tensor_cores",
+    "test_training_kernels.py::test_full_tiles_on_tensor_cores",
     "test_attention_kernel.py::test_one_launch_serves_every_length",
-    "test_recurrent_kernels.py::test_the_self_test_passes",
+    "test_recurrent_kernels.py::test_the_self_tests_pass",
     "test_small_steps.py::test_every_operator",
 )
 _MODEL_TESTS = (

@@ -257,11 +257,10 @@ class TrainingNeeds:
     def ring_growth(self, batch: Batch, room: int) -> int:
         """Returns by how much the ring should grow if the pages do not fit their `room`. It may
         then keep a block for its second use, or read a layer's state ahead of its update."""
-        state = sum(self.pages(batch))
-        if state <= room:
-            return 0
         if self.update.lingering:
             return self.update.lingering if self.update.lingering <= room else 0
+        if (state := sum(self.pages(batch))) <= room:
+            return 0
         of_layer = self.held_bytes * state // max(1, self.paged_bytes)
         return max(0, min(of_layer - self.leased_bytes, room // _RING_SHARE))
 

@@ -86,7 +86,7 @@ def test_every_way_to_run_experts(tmp_path, way, monkeypatch):
     elif way == "in steps":
         monkeypatch.setattr(CpuExperts, "_is_fused", lambda *_: False)
     else:
-        monkeypatch.setattr(_Call, "_applies", lambda *_: False)
+        monkeypatch.setattr(_Call, "_is_usual", lambda *_: False)
     references, _, batcher = open_mixed(tmp_path, "qwen3_moe")
     require_pefts_logits(finish(batcher, *mixed_requests()), references)
 

@@ -149,7 +149,7 @@ def test_results_are_kept_in_spare_ram_or_where_the_drive_is_faster(
     monkeypatch.setattr(recomputation, "matmul_rate", lambda _: flops)
     scratch = mock.Mock(in_ram=in_ram, free_bytes=10**12, rates=mock.Mock(write=1e9))
     needs = mock.Mock(matmul_bytes=lambda _: 10**6, attention_bytes=lambda _: 10**6)
-    needs.footprint.hidden = 1000
+    needs.footprint.hidden, needs.expert_bytes = 1000, lambda _: 0
     costs = Costs(torch.float32, scratch)
     assert (
         recomputation.choose_saving(needs, Batch(1, length, 4), costs, Spare(0, spare))[1:3] == kept
