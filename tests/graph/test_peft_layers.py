@@ -8,7 +8,7 @@ from support.decoding import decode, is_one_program, write_decoder
 from support.loras import write_lora
 from support.pressure import prefetch_from
 from support.tiny import relative_error, token_ids
-from support.training import assert_same_weights
+from support.training import assert_same_weights, hide_accelerator
 
 import offload
 from offload.graph.executor import Executor
@@ -17,6 +17,11 @@ from offload.graph.steps import LookUp
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 FLOAT32 = {"dtype": torch.float32}
+
+
+@pytest.fixture(autouse=True)
+def without_accelerator(monkeypatch):
+    hide_accelerator(monkeypatch)
 
 
 @pytest.fixture
