@@ -56,6 +56,7 @@ RUNS = {
     "shapes/qwen4-long": "decoding.true_shapes {qwen4.gguf} {llama-bench} --depth 8192 "
     f"--least {_LEAST_OF_SHAPES['qwen4']}",
     "shapes/hybrid-3GB": f"decoding.true_shapes {{hybrid.gguf}} {_FREE} 3GB --least 3.5 1.7",
+    "shapes/hybrid-whole": f"decoding.true_shapes {{hybrid40.gguf}} {_FREE} 8GB",
     "shapes/qwen3-2.5GB": f"decoding.true_shapes {{qwen3.gguf}} {_FREE} 2.5GB --least 5.5 1.7",
     "shapes/limit": "experts.ablation {qwen3.gguf} --ram 2GB --limit --made-up",
     "shapes/long-prompt": "decoding.long_prompt {hybrid.gguf} --ram 2.5GB",

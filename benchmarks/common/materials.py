@@ -15,6 +15,7 @@ HUB_IDS = {
 }
 TRUE_SHAPES = {
     "hybrid": "qwen3.5-35b-a3b --layers 12",
+    "hybrid40": "qwen3.5-35b-a3b --layers 40",
     "hybrid4": "qwen3.5-35b-a3b --layers 4",
     "head": "qwen3.5-35b-a3b --layers 12 --head",
     "qwen4": "qwen4-35b-a3b --layers 12",
