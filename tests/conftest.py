@@ -85,8 +85,11 @@ class HiddenCuda(CudaKind):
 
 
 @pytest.fixture(autouse=True)
-def without_gpu():
+def without_gpu(monkeypatch):
     """Tests run on the CPU unless they ask for `gpu`, whatever the machine has."""
+    # Once a test has registered the stand-in, accelerate and PEFT would choose it.
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
     say_once.cache_clear()
     with registry.registered(HiddenCuda()):
         yield

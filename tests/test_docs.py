@@ -11,7 +11,7 @@ import typer
 from support.commands import invoke
 from support.loras import write_lora
 from support.tiny import token_ids
-from support.training import batch, hide_accelerator
+from support.training import batch
 
 import offload
 from offload.cli.main import app
@@ -81,7 +81,6 @@ def test_commands_have_the_flags_that_they_are_given(page):
 def test_the_python_runs(page, llama, request, tmp_path, monkeypatch):
     """In order, on a tiny model."""
     monkeypatch.chdir(tmp_path)
-    hide_accelerator(monkeypatch)
     name = request.getfixturevalue("mixture")[0] if page.stem == "experts" else llama
     given = SimpleNamespace(name=name, ids=token_ids(), batch=batch(0), batches=[batch(0)])
     given.offload, given.torch, given.model = offload, torch, offload.load(name, train=True)

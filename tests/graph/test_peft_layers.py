@@ -8,34 +8,13 @@ from support.decoding import decode, is_one_program, write_decoder
 from support.loras import write_lora
 from support.pressure import prefetch_from
 from support.tiny import relative_error, token_ids
-from support.training import assert_same_weights, hide_accelerator
+from support.training import assert_same_weights
 
 import offload
-from offload.graph.executor import Executor
-from offload.graph.steps import LookUp
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 FLOAT32 = {"dtype": torch.float32}
-
-
-@pytest.fixture(autouse=True)
-def without_accelerator(monkeypatch):
-    hide_accelerator(monkeypatch)
-
-
-@pytest.fixture
-def host_steps(monkeypatch):
-    """Lists the steps of real tokens that the host runs, but for rows of the embedding."""
-    steps, deliver = [], Executor.deliver
-
-    def note(executor, step, result):
-        if executor._has_weights and type(step) is not LookUp:
-            steps.append(step)
-        deliver(executor, step, result)
-
-    monkeypatch.setattr(Executor, "deliver", note)
-    return steps
 
 
 def wrapped(folder, name="qwen3_moe", is_trainable=False, **settings):

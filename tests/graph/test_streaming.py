@@ -17,25 +17,11 @@ from offload.base.errors import CheckpointError
 from offload.engine.runtime import runtime_of
 from offload.graph import on_cpu
 from offload.graph.executor import Executor
-from offload.graph.steps import LookUp, Matmul
+from offload.graph.steps import Matmul
 from offload.memory.cyclic import CyclicStream
 from offload.storage.reader import Reader
 
 FLOAT32 = {"dtype": torch.float32}
-
-
-@pytest.fixture
-def host_steps(monkeypatch):
-    """Lists the steps of real tokens that the host runs, but for rows of the embedding."""
-    steps, deliver = [], Executor.deliver
-
-    def note(executor, step, result):
-        if executor._has_weights and type(step) is not LookUp:
-            steps.append(step)
-        deliver(executor, step, result)
-
-    monkeypatch.setattr(Executor, "deliver", note)
-    return steps
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import torch
 import transformers
 import trl.trainer.utils
 from support.tiny import token_ids, write_tiny
-from support.training import FLOAT32, batch, hide_accelerator, plain, with_lora
+from support.training import FLOAT32, batch, plain, with_lora
 from torch.overrides import TorchFunctionMode
 
 import offload
@@ -20,11 +20,6 @@ from offload.tensor.offloaded import OffloadedTensor
 from offload.training import logits, token_scores
 
 ON_EXPERTS = {"target_modules": [], "target_parameters": ["experts.down_proj"]}
-
-
-@pytest.fixture(autouse=True)
-def without_accelerator(monkeypatch):
-    hide_accelerator(monkeypatch)
 
 
 class Holder:

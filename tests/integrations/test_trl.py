@@ -14,7 +14,7 @@ import transformers
 import trl
 from support.hybrids import write_hybrid
 from support.tiny import token_ids, write_tokenizer
-from support.training import FLOAT32, assert_same_weights, batch, hide_accelerator, plain, with_lora
+from support.training import FLOAT32, assert_same_weights, batch, plain, with_lora
 
 import offload
 from offload.decoding import rollouts
@@ -60,8 +60,7 @@ slow = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
-def on_this_cpu(monkeypatch, page_room):
-    hide_accelerator(monkeypatch)
+def few_pages_in_ram(page_room):
     page_room(300_000)
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.tiny import relative_error, token_ids, write_tiny
-from support.training import batch, hide_accelerator, with_lora
+from support.training import batch, with_lora
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -32,7 +32,6 @@ class NarrowMatmuls(TorchDispatchMode):
 @pytest.fixture(autouse=True)
 def without_bfloat16(monkeypatch):
     monkeypatch.setenv("OFFLOAD_ISA", "portable")
-    hide_accelerator(monkeypatch)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -8,18 +8,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 from support.gguf_models import sample
 from support.tiny import token_ids, write_tiny
-from support.training import FLOAT32, assert_same_weights, hide_accelerator, plain, with_lora
+from support.training import FLOAT32, assert_same_weights, plain, with_lora
 
 import offload
 from offload.loading import skeleton
 
 CLASSIFIER = {"model_class": transformers.AutoModelForSequenceClassification}
 LABELS = {"num_labels": 3, "pad_token_id": 0}
-
-
-@pytest.fixture(autouse=True)
-def without_accelerator(monkeypatch):
-    hide_accelerator(monkeypatch)
 
 
 @pytest.fixture(scope="module")

@@ -10,12 +10,6 @@ FLOAT32 = {"dtype": torch.float32}
 CLIP = 0.5
 
 
-def hide_accelerator(monkeypatch):
-    """Once a test has registered the stand-in, accelerate and PEFT would choose it."""
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
-
-
 def plain(folder, auto="CausalLM", **options):
     model_class = getattr(transformers, f"AutoModelFor{auto}")
     return model_class.from_pretrained(folder, **FLOAT32 | options).train()

@@ -1,5 +1,4 @@
 import pytest
-from support.training import hide_accelerator
 
 from offload.memory.paging import pager
 from offload.training import logits
@@ -13,8 +12,3 @@ def small_pages():
         patch.setattr(logits, "SLICE_BYTES", 4096)
         patch.setattr(logits, "LEAST_SLICE_ROWS", 128)
         yield
-
-
-@pytest.fixture(autouse=True)
-def without_accelerator(monkeypatch):
-    hide_accelerator(monkeypatch)
