@@ -1,7 +1,7 @@
 """The self-test of the kernels in matmul.py and grouped_experts.py, against torch."""
 
+from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,42 +16,48 @@ from offload.kernels.matmul import Matrix
 from offload.kernels.mixture import ExpertShape
 
 _TOKENS, _HIDDEN, _WIDTH = 11, 288, 32  # A row takes three steps, so each stage is used again.
-_DRAWS = 64  # With fewer, weights of some types would overflow float16.
+DRAWS = 64  # With fewer, weights of some types would overflow float16.
 _TOLERANCE = 1e-5  # of the sum of the terms' magnitudes
 _FALLBACK = "Prompts take more launches for such weights, which is slower."
 
+Check = Callable[[Encoding, torch.dtype, Gpu], None]
 
-@cache
+
 def path_of(encoding: Encoding, dtype: torch.dtype) -> FastPath:
     """Returns the self-test for such weights and such activations."""
-    weights, x = name_of(encoding), name_of(dtype)
-    name = f"the {weights} kernels for {x} prompts"
-    return FastPath(name, partial(_check, weights, x), _FALLBACK)
+    return typed_path(_check, "the {weights} kernels for {x} prompts", _FALLBACK, encoding, dtype)
+
+
+def transposed_path_of(encoding: Encoding, dtype: torch.dtype) -> FastPath:
+    """Returns the self-test of `matmul.add_transposed`, which a backward pass takes."""
+    title = "the {weights} kernel for {x} gradients"
+    fallback = "A backward pass expands such weights first, which is slower."
+    return typed_path(_check_transposed, title, fallback, encoding, dtype)
 
 
 @cache
-def transposed_path_of(encoding: Encoding, dtype: torch.dtype) -> FastPath:
-    """Returns the self-test of `matmul.add_transposed`, which a backward pass takes."""
+def typed_path(
+    check: Check, title: str, fallback: str, encoding: Encoding, dtype: torch.dtype
+) -> FastPath:
+    """Returns the self-test that calls `check`. The types go to its process by name, and those
+    names also fill `{weights}` and `{x}` in the title."""
     weights, x = name_of(encoding), name_of(dtype)
-    name = f"the {weights} kernel for {x} gradients"
-    fallback = "A backward pass expands such weights first, which is slower."
-    return FastPath(name, partial(_check_transposed, weights, x), fallback)
+    run = partial(_check_by_names, check, weights, x)
+    return FastPath(title.format(weights=weights, x=x), run, fallback)
 
 
 def name_of(encoding: Encoding) -> str:
-    """Returns a name that can be sent to the self-test's process."""
     return getattr(encoding, "name", str(encoding).removeprefix("torch."))
 
 
-def named(name: str) -> Any:
-    return QUANT_TYPES.get(name) or getattr(torch, name)
+def _check_by_names(check: Check, weights: str, x: str, gpu: Gpu) -> None:
+    check(QUANT_TYPES.get(weights) or getattr(torch, weights), getattr(torch, x), gpu)
 
 
-def _check_transposed(encoding_name: str, dtype_name: str, gpu: Gpu) -> None:
+def _check_transposed(encoding: Encoding, dtype: torch.dtype, gpu: Gpu) -> None:
     """It adds twice. The result has a column to spare, which must stay zero."""
-    encoding, dtype = named(encoding_name), named(dtype_name)
     generator, outputs = torch.Generator().manual_seed(0), 5 * _WIDTH
-    stored, weight = random_weight(encoding, _HIDDEN, outputs, generator, _DRAWS)
+    stored, weight = random_weight(encoding, _HIDDEN, outputs, generator, DRAWS)
     x = torch.randn((_TOKENS, _HIDDEN), generator=generator, device="cpu").to(dtype)
     out = torch.zeros((_TOKENS, outputs + 1), dtype=torch.float32, device=gpu.device)
     matrix, operands = Matrix(encoding, _HIDDEN, outputs, True), (x, stored.contiguous())
@@ -61,13 +67,12 @@ def _check_transposed(encoding_name: str, dtype_name: str, gpu: Gpu) -> None:
     require(not out.cpu()[:, -1].any())
 
 
-def _check(encoding_name: str, dtype_name: str, gpu: Gpu) -> None:
+def _check(encoding: Encoding, dtype: torch.dtype, gpu: Gpu) -> None:
     """Raises unless the kernels give torch's values and write nothing else."""
-    encoding, dtype = named(encoding_name), named(dtype_name)
     generator = torch.Generator().manual_seed(0)
     sizes = (2 * _WIDTH, _HIDDEN), (_HIDDEN, _WIDTH)
     (up, up_weight), (down, down_weight) = (
-        random_weight(encoding, *e, generator, _DRAWS) for e in sizes
+        random_weight(encoding, *e, generator, DRAWS) for e in sizes
     )
     up_weight, down_weight = up_weight.to(dtype), down_weight.to(dtype)
     matrices = [Matrix(encoding, inputs, outputs, False) for outputs, inputs in sizes]

@@ -1,6 +1,6 @@
 """The self-test of the kernels that train experts, against torch's autograd in float64."""
 
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from offload.devices.interface import Gpu
 from offload.devices.self_test import FastPath
 from offload.formats.encodings import Encoding
-from offload.kernels.cuda.matmul_check import name_of, named
+from offload.kernels.cuda.matmul_check import DRAWS, typed_path
 from offload.kernels.cuda.matvec_check import random_weight, require
 from offload.kernels.cuda.training import experts
 from offload.kernels.cuda.training.experts import DeviceLora, LayerPass, Scratch
@@ -20,26 +20,22 @@ from offload.kernels.mixture import ExpertShape
 
 # The pairs fill more than one slab, and the hidden values more than two stages.
 _TOKENS, _HIDDEN, _WIDTH, _RANK, _SCALE = 35, 288, 32, 4, 0.5
-_DRAWS = 64  # With fewer, weights of some types would overflow float16.
 _FALLBACK = "Such experts are trained one at a time, which is slower."
 
 
-@cache
 def path_of(encoding: Encoding, dtype: torch.dtype) -> FastPath:
     """Returns the self-test for such weights and such activations."""
-    weights, x = name_of(encoding), name_of(dtype)
-    name = f"the kernels that train {weights} experts in {x}"
-    return FastPath(name, partial(_check, weights, x), _FALLBACK)
+    title = "the kernels that train {weights} experts in {x}"
+    return typed_path(_check, title, _FALLBACK, encoding, dtype)
 
 
-def _check(encoding_name: str, dtype_name: str, gpu: Gpu) -> None:
+def _check(encoding: Encoding, dtype: torch.dtype, gpu: Gpu) -> None:
     """Each token has chosen an absent expert, and then the second of two."""
-    encoding, dtype = named(encoding_name), named(dtype_name)
     generator = torch.Generator().manual_seed(0)
     draw = partial(torch.randn, generator=generator, dtype=torch.float32, device="cpu")
     sizes = (2 * _WIDTH, _HIDDEN), (_HIDDEN, _WIDTH)
     stored, weights = zip(
-        *(random_weight(encoding, *each, generator, _DRAWS) for each in sizes), strict=True
+        *(random_weight(encoding, *each, generator, DRAWS) for each in sizes), strict=True
     )
     up, down = (each.to(dtype).float() for each in weights)
     # These sizes keep every value within float16, and let LoRA count as much as the weights do.
