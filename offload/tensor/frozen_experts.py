@@ -9,6 +9,7 @@ from offload.base.first_order import first_order
 from offload.experts.layer import ExpertLayer
 from offload.kernels.mixture import Routing
 from offload.kernels.mixture_training import FactorRows, TrainedLora, TrainingWork, products_dtype
+from offload.tensor.gradients import require_unchanged
 from offload.tensor.matmul import WeightMatmul
 from offload.tensor.row_tables import Factor, GradientRows, reading_rows, rows_and_gradients
 
@@ -41,6 +42,10 @@ class FrozenExperts(NamedTuple):
     @property
     def factors(self) -> list[Factor]:
         return [factor for lora in (self.up, self.down) if lora for factor in (lora.a, lora.b)]
+
+    @property
+    def versions(self) -> list[int]:
+        return [each.version for each in self.factors]
 
     def forward(
         self,
@@ -114,12 +119,13 @@ class _Function(torch.autograd.Function):
             return experts.forward(x, chosen, weights, products), products
 
         out, products = experts.matmul.run_or_restore_experts(run)
-        ctx.experts = experts
+        ctx.experts, ctx.versions = experts, experts.versions
         ctx.save_for_backward(x, chosen, weights, products)
         return out
 
     @staticmethod
     @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        require_unchanged(ctx.experts.versions, ctx.versions)
         for_x, for_weights, *for_factors = ctx.experts.backward(*ctx.saved_tensors, gradient)
         return None, for_x, None, for_weights, *for_factors

@@ -13,7 +13,7 @@ from torch import Tensor
 from offload.base.first_order import first_order
 from offload.kernels.cuda.training.experts import DeviceLora, LayerPass
 from offload.tensor.frozen_experts import FrozenExperts, StackLora
-from offload.tensor.gradients import add_to_gradient, trained_owner
+from offload.tensor.gradients import add_to_gradient, require_unchanged, trained_owner
 from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.row_tables import Factor
 
@@ -34,7 +34,7 @@ class _Function(torch.autograd.Function):
         out, *saved = experts.matmul.run_or_restore_experts(
             lambda: _forward(experts, x, chosen, weights)
         )
-        ctx.experts = experts
+        ctx.experts, ctx.versions = experts, experts.versions
         ctx.save_for_backward(x, weights, *saved)
         return out
 
@@ -42,6 +42,7 @@ class _Function(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, gradient: Tensor) -> Any:
         experts, (x, weights, products, chosen) = ctx.experts, ctx.saved_tensors
+        require_unchanged(experts.versions, ctx.versions)
         cpu_bytes = experts.matmul.claim_cpu_share(experts.layer, x)
         work = _start(experts, x, weights, products, gradient)
         experts.matmul.train_experts_on_gpu(experts.layer, chosen.long(), work, cpu_bytes)

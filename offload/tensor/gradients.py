@@ -70,6 +70,12 @@ def add_to_gradient(parameter: OffloadedTensor, values: torch.Tensor) -> None:
         paged_matmul.add_values(gradient_rows(parameter, Rows(array, 0, array.rows)).array, values)
 
 
+def require_unchanged(versions: object, in_forward: object) -> None:
+    """Raises unless the weights that a backward pass reads are those that its forward pass read."""
+    if versions != in_forward:
+        raise UsageError("A weight has changed since the forward pass of this backward.")
+
+
 class _WeightGradient(torch.autograd.Function):
     """Stands before the matmul, so that recomputing a block can stop short of its last one."""
 
@@ -105,8 +111,7 @@ class _Matmul(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        if ctx.rows.array.version != ctx.version:
-            raise UsageError("A weight has changed since the forward pass of this backward.")
+        require_unchanged(ctx.rows.array.version, ctx.version)
         gradient = gradient.contiguous()
         for_x = None
         if ctx.needs_input_grad[0]:

@@ -35,6 +35,13 @@ class Factor(NamedTuple):
         is_as_stored = matrix.is_whole and is_transposed == self.by_columns
         return array if is_as_stored and not (array.pager.link or array.perturbation) else None
 
+    @property
+    def version(self) -> int:
+        """A number that changes when the matrix does."""
+        matrix = self.parameter
+        found = matrix.paged_rows() if isinstance(matrix, OffloadedTensor) else None
+        return found[0].array.version if found else matrix._version
+
     def wants_gradient(self) -> bool:
         """Autograd drops a gradient that was not asked for, but does not see one go to pages."""
         matrix = self.parameter

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from offload.base.accumulating import is_accumulating
-from offload.base.errors import UsageError
 from offload.base.first_order import first_order
 from offload.hybrid import paged_stacks
 from offload.hybrid.gpu_stacks import GpuStacks
 from offload.hybrid.paged_matmul import Rows
-from offload.tensor.gradients import gradient_rows, trained_owner
+from offload.tensor.gradients import gradient_rows, require_unchanged, trained_owner
 from offload.tensor.matmul import WeightMatmul
 from offload.tensor.offloaded import OffloadedTensor
 
@@ -158,8 +157,7 @@ class _Function(torch.autograd.Function):
         (x, weights, products), choices = ctx.saved_tensors, ctx.choices
         up, down = ctx.experts.up, ctx.experts.down
         _, trains_up_bias, _, trains_down_bias = ctx.needs_input_grad[4:]
-        if ctx.experts.versions != ctx.versions:
-            raise UsageError("A weight has changed since the forward pass of this backward.")
+        require_unchanged(ctx.experts.versions, ctx.versions)
         with torch.autocast(x.device.type, enabled=False):
             # The routing's weights are applied afterwards, since their gradients need the result.
             gradient = gradient.index_select(0, choices.tokens)

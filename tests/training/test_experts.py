@@ -21,6 +21,7 @@ from support.training import (
 )
 
 import offload
+from offload.base.errors import UsageError
 from offload.engine.runtime import runtime_of
 from offload.kernels import mixture_training
 from offload.tensor import trained_experts
@@ -86,6 +87,18 @@ def test_experts_that_no_token_chose_get_no_gradient(method, folder_of):
     for each, wanted in zip(*found, strict=True):
         assert torch.equal(each == 0, wanted == 0)
         assert relative_error(each, wanted) < 1e-4
+
+
+@pytest.mark.usefixtures("grouped_only")
+@pytest.mark.parametrize("least_paged", [1, 2**40], ids=["paged", "plain"])
+def test_a_factor_that_changes_before_backward_is_refused(least_paged, folder_of, monkeypatch):
+    monkeypatch.setattr(paged_adapters, "LEAST_PAGED_ELEMENTS", least_paged)
+    model = adapted(offload.load(folder_of("qwen3_moe"), train=True, **FLOAT32))
+    loss = model(**batch(0)).loss
+    with torch.no_grad():
+        next(each for each in model.parameters() if each.requires_grad).mul_(2)
+    with pytest.raises(UsageError, match="changed since the forward pass"):
+        loss.backward()
 
 
 @pytest.mark.usefixtures("grouped_only")
