@@ -2,6 +2,7 @@
 
 import functools
 import io
+import logging
 import os
 import signal
 import sys
@@ -82,6 +83,8 @@ def main() -> None:
     is_verbose = not {"--verbose", "-v"}.isdisjoint(sys.argv[1:])
     if not is_verbose:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        # PEFT imports it, and it then warns about kernels that offload does not use.
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     # Leaving by an exception lets temporary folders and child processes be cleaned up.

@@ -263,6 +263,7 @@ class GgufSource(Source):
             else:
                 config = architecture.override(config, {}).get_text_config(decoder=True)
                 check_given_config(metadata, family, config)
+                _require_text_generator(metadata.name, config)
                 overrides = vocabulary_settings(metadata, family) | overrides
         config = architecture.override(config, overrides)
         architecture.take_quantization(config)
@@ -331,3 +332,12 @@ class GgufSource(Source):
         self.metadata = Metadata(self.checkpoint)
         self._rotations = rotations_of(self.metadata)
         self._wanted = None
+
+
+def _require_text_generator(filename: str, config: Any) -> None:
+    """The text part of some vision models has no class of its own that generates text."""
+    if not (class_chosen_by(AutoModelForCausalLM, config) or getattr(config, "auto_map", None)):
+        raise CheckpointError(
+            f"transformers cannot generate text with a {config.model_type} config alone. Open "
+            f"{filename} without config= (--config)."
+        )

@@ -186,6 +186,7 @@ def test_rows_that_are_cut_or_dropped_are_counted(read):
         ("a.csv", b'text\na\n"b', "line 3, has a quotation mark"),
         ("a.csv", b"x,y\n1,2", "no header"),
         ("a.txt", b" \n", "nothing to learn"),
+        ("a.jsonl", b'{"prompt": "a", "completion": ""}', "have no answer within 200 tokens"),
         ("a.xlsx", b"PK", "not JSONL"),
         ("a.parquet", b"PAR1", "Cannot read"),
         ("a.jsonl.gz", b"no", "Cannot read"),

@@ -52,7 +52,7 @@ class Corpus:
         self._groups = array.array("q")  # the first example of each row, and each window of a text
         self._file = write_scratch(scratch, self._encode())
         if not len(self):
-            hint = f" Raise --seq-len, if the prompts fill its {self.length} tokens."
+            hint = f" Every row was dropped: {self._WHY_DROPPED} within {self.length} tokens."
             raise UsageError(f"{source} has nothing to learn from.{hint if self.dropped else ''}")
 
     def __len__(self) -> int:

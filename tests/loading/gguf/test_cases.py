@@ -65,6 +65,12 @@ def test_a_config_with_layers_of_several_kinds_is_still_compared(name, setting, 
         offload.plan(path, config=config)
 
 
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl_moe"])
+def test_a_vision_models_config_that_cannot_be_used_is_refused_with_the_cure(name, tmp_path):
+    with pytest.raises(offload.CheckpointError, match="without config="):
+        offload.plan(opened(tmp_path, name), config=case_config(name))
+
+
 def test_multipliers_that_the_weights_hold_are_not_applied_again(tmp_path):
     with pytest.raises(offload.CheckpointError, match=r"already hold its model's .*multiplier"):
         offload.plan(opened(tmp_path, "falcon_h1"), config=case_config("falcon_h1"))
