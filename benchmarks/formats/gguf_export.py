@@ -105,14 +105,17 @@ class Trial:
     def _merged(self, targets: list[Target]) -> Path:
         lora = PlacedLora(replace(self._stored, targets=targets), self._placement)
         export = ModelExport(self._inspection.checkpoint, self._placement, {}, lora=lora)
-        export.write(path := self._folder / "merged.gguf", torch.float32, is_private=False)
-        return path
+        return self._write(export, "merged.gguf")
 
     def _adapted(self, targets: list[Target]) -> torch.Tensor:
         with mock.patch.object(adapter, "is_adapted_by_llama_cpp", return_value=True):
             export = adapter.AdapterExport(replace(self._stored, targets=targets), self._placement)
-        export.write(path := self._folder / "adapter.gguf", torch.float32, is_private=False)
-        return self._theirs(self._base, path)
+        return self._theirs(self._base, self._write(export, "adapter.gguf"))
+
+    def _write(self, export: ModelExport | adapter.AdapterExport, name: str) -> Path:
+        (path := self._folder / name).unlink(missing_ok=True)
+        export.write(path, torch.float32, is_private=False)
+        return path
 
     def _theirs(self, path: Path, lora: Path | None = None) -> torch.Tensor:
         return self._library.logits(path, PROMPT[0].tolist(), lora)
