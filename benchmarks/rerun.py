@@ -108,6 +108,8 @@ RUNS = {
         for part in ("same", "soak")
     },
     "serving/adapters": "serving.adapters {hybrid.gguf}",
+    "serving/adapters-moe": "serving.adapters {moe.q4.gguf}",
+    "serving/adapters-peft": "serving.adapters {moe.q4.gguf} --peft",
     "serving/packs": "serving.packs {hybrid.gguf} --repeats 5",
     "serving/packs-draft": "serving.packs {dense} --draft {small} --essays",
     "serving/packs-draft-2.2GB": "serving.packs {dense} --draft {small} --essays --ram 2.2GB "
