@@ -20,6 +20,7 @@ import torch
 import transformers
 
 import offload
+from benchmarks.common.targets import target
 from offload.machine.cpu import use_threads
 
 PROMPT = "Write a long story about a lighthouse keeper who finds a letter in a bottle."
@@ -87,6 +88,8 @@ def main() -> int:
         rows.append(row | {"ratio to the best": round(default / max(fixed), 2)})
         if not options.json:
             print(*(f"{name}: {value}" for name, value in rows[-1].items()), sep=", ", flush=True)
+            ratio = rows[-1]["ratio to the best"]
+            target(f"default / best, beside {programs} busy programs", ratio, LEAST_RATIO)
     is_met = all(row["ratio to the best"] >= LEAST_RATIO for row in rows)
     if options.json:
         print(json.dumps({"results": rows, "target_met": is_met}))

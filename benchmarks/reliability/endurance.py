@@ -118,7 +118,9 @@ def main() -> None:
     print(f"The fixed prompt's answer changed in {changed} of {len(samples)} rounds")
     columns = zip(Sample._fields, zip(*map(samples.get, later), strict=True), strict=True)
     growing = [name for name, values in columns if grows(name, later, list(values))]
-    sys.exit(1 if growing or changed else 0)
+    faults = [f"{name} grows" for name in growing] + ["the answer changed"] * bool(changed)
+    print(f"{'MISSED' if faults else 'met'}: {', '.join(faults) or 'nothing grows or changes'}")
+    sys.exit(1 if faults else 0)
 
 
 if __name__ == "__main__":
