@@ -63,7 +63,7 @@ def main() -> int:
         print(json.dumps(report | {"target_met": is_met, "jobs": jobs}))
     else:
         print(*(f"{name}: {value}" for name, value in report.items()), sep="\n")
-        print(f"{'met' if is_met else 'MISSED'}: every job keeps to the budget that its refusal names")
+        print(f"{'met' if is_met else 'MISSED'}: each job keeps to its named budget")
     return 0 if is_met else 1
 
 
