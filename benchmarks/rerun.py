@@ -145,7 +145,7 @@ RUNS = {
     "peaks": "reliability.peaks",
     "busy/resident": "decoding.busy {moe}",
     "busy/streamed": "decoding.busy {small} --ram 200MB --turns 3",
-    "templates": "serving.templates",
+    "templates": "serving.templates {llama.templates}",
     "endurance": "reliability.endurance {small} --ram 200MB",
     "cost-model": "machine.cost_model",
     "read-engines": "machine.read_engines {dense.weights}",

@@ -36,7 +36,8 @@ class Materials:
 
     A name is a model, such as `dense` or the widened `moe*4`, with any of the endings `.gguf`,
     `.q4.gguf`, `.long.gguf`, `.weights` and `.profile`; a true shape with `.gguf`; one of fortunes'
-    texts; a program of llama.cpp; or its folders `llama.source` and `llama.library`.
+    texts; a program of llama.cpp; or its folders `llama.source`, `llama.templates` and
+    `llama.library`.
     """
 
     def __init__(self, folder: Path, llama_cpp: Path | None, fortunes: Path) -> None:
@@ -48,6 +49,8 @@ class Materials:
             return self._llama_cpp_file(f"build/bin/{name}")
         if name == "llama.source":
             return self._llama_cpp_file("convert_hf_to_gguf.py").parent
+        if name == "llama.templates":
+            return self["llama.source"] / "models" / "templates"
         if name == "llama.library":
             return self["llama-bench"].parent
         if kind == "weights":
