@@ -53,6 +53,7 @@ class Corpus:
         self._file = write_scratch(scratch, self._encode())
         if not len(self):
             hint = f" Every row was dropped: {self._WHY_DROPPED} within {self.length} tokens."
+            hint += " If the prompts fill those, raise --seq-len."
             raise UsageError(f"{source} has nothing to learn from.{hint if self.dropped else ''}")
 
     def __len__(self) -> int:
