@@ -118,7 +118,9 @@ def main() -> None:
     print(f"The fixed prompt's answer changed in {changed} of {len(samples)} rounds")
     columns = zip(Sample._fields, zip(*map(samples.get, later), strict=True), strict=True)
     growing = [name for name, values in columns if grows(name, later, list(values))]
-    faults = [f"{name} grows" for name in growing] + ["the answer changed"] * bool(changed)
+    faults = [f"{name} grows" for name in growing]
+    if changed:
+        faults.append("the answer changed")
     print(f"{'MISSED' if faults else 'met'}: {', '.join(faults) or 'nothing grows or changes'}")
     sys.exit(1 if faults else 0)
 

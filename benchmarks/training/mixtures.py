@@ -126,12 +126,8 @@ def compare(options: Any) -> None:
             runs[name].append(run(turn))
             print(name, {key: round(e, 1) for key, e in runs[name][-1].items()}, flush=True)
     own = runs.pop("offload")
-    target(
-        "peak RSS / budget",
-        max(e["peak RSS"] for e in own) / parse_size(options.ram, "--ram"),
-        0,
-        1,
-    )
+    peak = max(each["peak RSS"] for each in own)
+    target("peak RSS / budget", peak / parse_size(options.ram, "--ram"), 0, 1)
     planned = statistics.median(each["planned tokens/s"] / each["tokens/s"] for each in own)
     target("plan / measured", planned, 0.75, 1.25)
     for name, theirs in runs.items():
